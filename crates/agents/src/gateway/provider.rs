@@ -1,0 +1,188 @@
+//! The model proxy. It adds the key, retries what may pass, and writes each call to the ledger before the agent
+//! sees the reply.
+
+use std::error::Error as _;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::Json;
+use axum::extract::State;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use nachtwerk_core::budget::Usage;
+use nachtwerk_core::run::{Halt, Stop};
+use nachtwerk_core::text::line;
+use secrecy::ExposeSecret;
+use serde_json::{Map, Value, json};
+use tracing::Instrument;
+
+use super::MAX_BODY;
+use crate::model::read_reply;
+use crate::session::Session;
+use crate::{Api, Model};
+
+const ATTEMPTS: u32 = 5;
+/// A provider that asks for a longer pause ends the attempt, which frees the slot.
+const MAX_PAUSE: Duration = Duration::from_mins(5);
+
+/// It follows no redirect, which would take the key along.
+static CLIENT: LazyLock<reqwest::Result<reqwest::Client>> = LazyLock::new(|| {
+    reqwest::Client::builder()
+        .redirect(reqwest::redirect::Policy::none())
+        .connect_timeout(Duration::from_secs(30))
+        .read_timeout(Duration::from_mins(10))
+        .build()
+});
+
+struct Reply {
+    status: StatusCode,
+    headers: HeaderMap,
+    body: String,
+}
+
+pub async fn forward(State(session): State<Arc<Session>>, Json(mut request): Json<Map<String, Value>>) -> Response {
+    let model = &session.assignment.model;
+    if let Some(why) = reaches_outside(&request) {
+        return refuse(why);
+    }
+    request.insert("model".into(), model.name.clone().into());
+    if model.api == Api::OpenAiCompatible && request.get("stream") == Some(&Value::Bool(true)) {
+        request.insert("stream_options".into(), json!({ "include_usage": true }));
+    }
+    // A task of its own, so that the call is charged even if the agent hangs up.
+    let span = session.span.clone();
+    let call = async move {
+        call(&session, Value::Object(request).to_string()).await.unwrap_or_else(|halt| {
+            let _ = session.meter.halt.set(halt);
+            refuse("the step is over")
+        })
+    };
+    tokio::spawn(call.instrument(span)).await.unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
+}
+
+fn refuse(why: &str) -> Response {
+    let error = json!({ "type": "error", "error": { "type": "invalid_request_error", "message": why } });
+    (StatusCode::BAD_REQUEST, Json(error)).into_response()
+}
+
+/// Providers can browse and call servers on a request's behalf, which would be a way around the sandbox.
+fn reaches_outside(request: &Map<String, Value>) -> Option<&'static str> {
+    fn fetches(value: &Value) -> bool {
+        match value {
+            Value::Array(items) => items.iter().any(fetches),
+            Value::Object(part) => part.iter().any(|(key, value)| match key.as_str() {
+                "url" | "image_url" | "file_url" if value.is_string() => {
+                    !value.as_str().is_some_and(|url| url.starts_with("data:"))
+                }
+                "content" | "source" | "image_url" | "output" => fetches(value),
+                _ => false,
+            }),
+            _ => false,
+        }
+    }
+    let tools = request.get("tools").and_then(Value::as_array).into_iter().flatten();
+    let hosted = tools.filter_map(|tool| tool["type"].as_str()).any(|kind| !matches!(kind, "function" | "custom"));
+    if hosted || ["mcp_servers", "web_search_options"].iter().any(|key| request.contains_key(*key)) {
+        return Some("tools that run at the provider are not available");
+    }
+    let linked = ["messages", "input"].iter().filter_map(|key| request.get(*key)).any(fetches);
+    linked.then_some("content must be sent inline, not by address")
+}
+
+async fn call(session: &Session, request: String) -> Result<Response, Halt> {
+    let (assignment, meter) = (&session.assignment, &session.meter);
+    let model = &assignment.model;
+    let _place = meter.in_flight.acquire().await;
+    if session.has_ended() {
+        return Ok(refuse("the step is over"));
+    }
+    meter.admit(assignment).await?;
+    let mut attempt = 1;
+    loop {
+        let (trouble, asked_pause) = match send(model, &request).await {
+            Err(why) => (format!("cannot be reached: {why}"), None),
+            Ok(reply) => {
+                let reading = read_reply(model.api, &reply.body);
+                // A server that reports no usage must not be free of the token limits.
+                let guess =
+                    Usage { input: request.len() as u64 / 3, output: reply.body.len() as u64 / 30, ..Usage::default() };
+                let answered = reply.status.is_success() && reading.error.is_none();
+                if let Some(usage) = reading.usage.or(answered.then_some(guess)) {
+                    meter.charge(assignment, usage).await?;
+                }
+                let said =
+                    format!("answered {}: {}", reply.status, line(reading.error.as_ref().unwrap_or(&reply.body), 400));
+                match reply.status.as_u16() {
+                    200..300 if answered => return Ok(pass_on(reply)),
+                    // The agent may be able to mend these, by sending less.
+                    400 | 413 | 422 => return Ok(pass_on(reply)),
+                    200..300 | 408 | 409 | 429 | 500.. if !reply.body.contains("insufficient_quota") => (
+                        said,
+                        reply
+                            .headers
+                            .get(header::RETRY_AFTER)
+                            .and_then(|v| v.to_str().ok()?.parse().ok())
+                            .map(Duration::from_secs),
+                    ),
+                    _ => {
+                        let advice = "Check the provider's key, address and credit, and the model's name.";
+                        return Err(Halt::Stop(Stop::Environment(format!(
+                            "The provider of {} {said}\n{advice}",
+                            model.name
+                        ))));
+                    }
+                }
+            }
+        };
+        let trouble = format!("The provider of {} {trouble}", model.name);
+        let pause = asked_pause.unwrap_or(assignment.patience * (1 << (attempt - 1)));
+        if attempt == ATTEMPTS || pause > MAX_PAUSE || session.has_ended() {
+            return Err(Halt::Fault { cause: trouble, wait: asked_pause.unwrap_or_default().as_secs() });
+        }
+        tracing::warn!("{trouble}; trying again in {pause:.0?}");
+        tokio::time::sleep(pause).await;
+        if session.has_ended() {
+            return Ok(refuse("the step is over"));
+        }
+        attempt += 1;
+    }
+}
+
+fn pass_on(mut reply: Reply) -> Response {
+    let kind = reply.headers.remove(header::CONTENT_TYPE).map(|kind| [(header::CONTENT_TYPE, kind)]);
+    (reply.status, kind, reply.body).into_response()
+}
+
+/// Reads a streamed reply to its end too: nobody watches it, and only a whole reply can be retried.
+async fn send(model: &Model, body: &str) -> Result<Reply, String> {
+    let describe = |error: &reqwest::Error| {
+        std::iter::successors(error.source(), |&cause| cause.source())
+            .last()
+            .map_or("the request failed".into(), |c| c.to_string())
+    };
+    let client = CLIENT.as_ref().map_err(describe)?;
+    let mut request =
+        client.post(model.endpoint()).header(header::CONTENT_TYPE, "application/json").body(body.to_owned());
+    let key = model.key.as_ref().map(ExposeSecret::expose_secret);
+    request = match (model.api, key) {
+        (Api::Anthropic, key) => {
+            request.header("anthropic-version", "2023-06-01").header("x-api-key", key.unwrap_or_default())
+        }
+        (_, Some(key)) => request.bearer_auth(key),
+        (_, None) => request,
+    };
+    let mut response = request.send().await.map_err(|error| describe(&error))?;
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| describe(&error))? {
+        body.extend_from_slice(&chunk);
+        if body.len() > MAX_BODY {
+            return Err(format!("its reply is larger than {} MiB", MAX_BODY >> 20));
+        }
+    }
+    let mut body = String::from_utf8_lossy(&body).into_owned();
+    // Some providers quote the key in an error.
+    if let Some(key) = key.filter(|_| !response.status().is_success()) {
+        body = body.replace(key, "[key]");
+    }
+    Ok(Reply { status: response.status(), headers: response.headers().clone(), body })
+}

@@ -1,0 +1,34 @@
+//! Clients for the services that a factory talks to. None retries by itself: the engine does, and each call here
+//! is safe to repeat.
+
+pub mod github;
+pub mod webhook;
+
+use std::time::Duration;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// Another try may succeed, after `pause` if the service named one.
+    #[error("{cause}")]
+    Passing { cause: String, pause: Option<Duration> },
+    #[error("{0}")]
+    Lasting(String),
+}
+
+fn client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Client, Error> {
+    let builder =
+        reqwest::Client::builder().user_agent("nachtwerk").redirect(redirects).timeout(Duration::from_secs(30));
+    builder.build().map_err(|error| {
+        Error::Lasting(format!("cannot set up HTTPS: {}; install CA certificates", root_cause(&error)))
+    })
+}
+
+/// The innermost error. The outer ones repeat the address, which may be a secret.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or("the request failed".to_owned(), ToString::to_string)
+}
+
+fn number(headers: &reqwest::header::HeaderMap, name: &str) -> Option<u64> {
+    headers.get(name)?.to_str().ok()?.trim().parse().ok()
+}

@@ -1,0 +1,297 @@
+//! What travels along a graph's edges. Every artifact is stored as JSON under its digest and never changes.
+//!
+//! The doc comments of the types that agents submit are also their instructions: they become the `submit` schema.
+
+mod validate;
+
+use std::fmt;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use validate::{Valid, schema, validate};
+
+use crate::{Digest, words};
+
+/// The most that one submitted artifact may weigh, in bytes.
+pub const MAX_SIZE: usize = 4 << 20;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "String", into = "String")]
+pub enum Type {
+    Spec,
+    Intake,
+    Architecture,
+    TaskPlan,
+    Holdout,
+    BuildResult,
+    TestReport,
+    Review,
+    Note,
+    /// A type that the graph declares by JSON Schema.
+    Own(String),
+}
+
+impl Type {
+    pub const BUILT_IN: [Type; 9] = [
+        Self::Spec,
+        Self::Intake,
+        Self::Architecture,
+        Self::TaskPlan,
+        Self::Holdout,
+        Self::BuildResult,
+        Self::TestReport,
+        Self::Review,
+        Self::Note,
+    ];
+
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Spec => "spec",
+            Self::Intake => "intake",
+            Self::Architecture => "architecture",
+            Self::TaskPlan => "task_plan",
+            Self::Holdout => "holdout",
+            Self::BuildResult => "build_result",
+            Self::TestReport => "test_report",
+            Self::Review => "review",
+            Self::Note => "note",
+            Self::Own(name) => name,
+        }
+    }
+
+    /// Whether artifacts of this type can only be validated against a spec's criteria.
+    pub fn needs_spec(&self) -> bool {
+        matches!(self, Self::Intake | Self::TaskPlan | Self::Holdout)
+    }
+}
+
+impl From<String> for Type {
+    fn from(name: String) -> Self {
+        Self::BUILT_IN.into_iter().find(|ty| ty.name() == name).unwrap_or(Self::Own(name))
+    }
+}
+
+impl From<Type> for String {
+    fn from(ty: Type) -> Self {
+        ty.name().to_owned()
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// The stored form of anything that is addressed by content.
+#[derive(Clone, Debug)]
+pub struct Blob {
+    pub digest: Digest,
+    pub bytes: Vec<u8>,
+}
+
+impl Blob {
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { digest: Digest::of(&bytes), bytes }
+    }
+
+    pub fn json(value: &impl Serialize) -> Self {
+        Self::new(serde_json::to_vec(value).expect("artifacts have only string keys"))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Spec {
+    pub title: String,
+    pub status: Option<String>,
+    pub criteria: Vec<Criterion>,
+    pub text: String,
+    /// The title of the spec that this one was split from.
+    pub part_of: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Criterion {
+    pub id: String,
+    pub text: String,
+}
+
+impl Spec {
+    /// The spec of one part of a split: its criteria word for word, and the whole as background.
+    pub fn part(&self, part: &Part) -> Spec {
+        let criteria: Vec<_> = self.criteria.iter().filter(|c| part.criteria.contains(&c.id)).cloned().collect();
+        let title = crate::text::line(&part.title, 120);
+        let listed: String = criteria.iter().map(|c| format!("- {}: {}\n", c.id, c.text)).collect();
+        let text = format!(
+            "# {title}\n\n## Acceptance criteria\n\n{listed}\n## Background\n\nThis is one part of the spec below. \
+             Its other criteria belong to other parts and are not to be built here.\n\n{}\n",
+            crate::text::fenced(&self.text)
+        );
+        Spec { title, status: None, criteria, text, part_of: Some(self.title.clone()) }
+    }
+}
+
+words! {
+    #[derive(JsonSchema)]
+    Decision {
+        Accepted = "accepted",
+        Rejected = "rejected",
+        Split = "split",
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Intake {
+    pub decision: Decision,
+    /// Why, for the spec's author. A rejection names the goal or exclusion that it rests on.
+    pub reason: String,
+    /// Only for a split: two or more parts that share out all criteria.
+    #[serde(default)]
+    pub parts: Vec<Part>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Part {
+    pub title: String,
+    /// Criterion ids.
+    pub criteria: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Architecture {
+    /// What changes where and why, in Markdown.
+    pub design: String,
+    /// All that a black-box test may rely on: commands, routes, signatures, formats, exit codes, how to seed data.
+    pub interface: String,
+    /// One shell command, run in the project's folder, that uses the interface, with what it prints.
+    pub example: String,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TaskPlan {
+    pub tasks: Vec<PlannedTask>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PlannedTask {
+    pub id: String,
+    pub description: String,
+    /// Ids of the criteria that this task serves.
+    #[serde(default)]
+    pub criteria: Vec<String>,
+    /// Ids of the tasks that must be done first.
+    #[serde(default)]
+    pub after: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Holdout {
+    pub files: Vec<HoldoutFile>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct HoldoutFile {
+    /// `<criterion id>/<name>` for a script with a `#!` line, or `lib/<name>` for shared code and data.
+    pub path: String,
+    pub content: String,
+}
+
+impl Holdout {
+    /// The scripts that judge, as criterion id and path.
+    pub fn scripts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.files
+            .iter()
+            .filter_map(|file| Some((file.path.split_once('/')?.0, file.path.as_str())))
+            .filter(|(folder, _)| *folder != "lib")
+    }
+}
+
+/// A commit that the daemon made. It holds none of the builder's words, so a reviewer meets none.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct BuildResult {
+    pub commit: String,
+    pub base: String,
+    /// A git pack of the objects that `parent`, or else `base`, lacks. None if the commit is base itself.
+    pub pack: Option<Digest>,
+    pub parent: Option<Digest>,
+}
+
+/// What `verify` found. Of holdouts it has room only for criterion ids and fixed words, so builders may read it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct TestReport {
+    pub commit: String,
+    pub passed: bool,
+    pub checks: Vec<CheckResult>,
+    pub criteria: Vec<CriterionResult>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CheckResult {
+    pub command: String,
+    /// None if it ran out of time.
+    pub exit_code: Option<i32>,
+    /// Kept only for a failure.
+    pub output: String,
+}
+
+impl CheckResult {
+    pub fn passed(&self) -> bool {
+        self.exit_code == Some(0)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CriterionResult {
+    pub id: String,
+    pub result: Word,
+}
+
+words! {
+    /// All that a builder learns about a holdout.
+    Word {
+        Passed = "passed",
+        WrongResult = "wrong_result",
+        Crash = "crash",
+        Timeout = "timeout",
+        /// The holdout never called the product.
+        Broken = "broken",
+        NotRun = "not_run",
+    }
+}
+
+impl TestReport {
+    /// What failed, in a line.
+    pub fn summary(&self) -> String {
+        let checks = self.checks.iter().filter(|check| !check.passed()).map(|c| format!("`{}` failed", c.command));
+        let failed = self.criteria.iter().filter(|c| !matches!(c.result, Word::Passed | Word::NotRun));
+        checks.chain(failed.map(|c| format!("{}: {}", c.id, c.result))).collect::<Vec<_>>().join(", ")
+    }
+}
+
+words! {
+    #[derive(JsonSchema)]
+    Verdict {
+        Approved = "approved",
+        ChangesRequested = "changes_requested",
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Review {
+    pub verdict: Verdict,
+    /// What you examined and concluded, in a few sentences.
+    #[serde(default)]
+    pub summary: String,
+    /// Each thing that must change: where, what is wrong, and what would be right.
+    #[serde(default)]
+    pub findings: Vec<String>,
+}

@@ -1,0 +1,115 @@
+//! What model calls use and cost, and the bounds on them. Every bound is finite.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Millionths of a US dollar.
+pub type Micros = u64;
+
+pub fn micros(dollars: f64) -> Micros {
+    (dollars * 1e6).round() as Micros
+}
+
+pub fn dollars(micros: Micros) -> f64 {
+    micros as f64 / 1e6
+}
+
+/// Reads a positive duration such as `90s`, `10m` or `1h 30m`, of at most a week.
+pub fn duration(text: &str) -> Option<Duration> {
+    let duration = Duration::try_from(text.parse::<jiff::SignedDuration>().ok()?).ok()?;
+    (!duration.is_zero() && duration <= Duration::from_hours(7 * 24)).then_some(duration)
+}
+
+/// The tokens of one model call. `input` excludes what was read from or written to the provider's cache.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub input: u64,
+    pub output: u64,
+    pub cache_read: u64,
+    pub cache_write: u64,
+}
+
+impl Usage {
+    /// What counts against a token limit. A cache read counts a tenth, which is about what it costs.
+    pub fn counted(&self) -> u64 {
+        self.input + self.output + self.cache_write + self.cache_read / 10
+    }
+}
+
+/// US dollars for a million tokens.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Price {
+    pub input: f64,
+    pub output: f64,
+    pub cache_read: Option<f64>,
+    pub cache_write: Option<f64>,
+}
+
+impl Price {
+    /// A cache price that is not given errs on the high side, so that a budget holds.
+    pub fn of(&self, usage: &Usage) -> Micros {
+        let cost = usage.input as f64 * self.input
+            + usage.output as f64 * self.output
+            + usage.cache_read as f64 * self.cache_read.unwrap_or(self.input)
+            + usage.cache_write as f64 * self.cache_write.unwrap_or(self.input * 1.25);
+        cost.ceil() as Micros
+    }
+}
+
+/// An amount of model use: spent, or allowed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub tokens: u64,
+    pub cost: Micros,
+}
+
+/// The bounds of one step.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub turns: u64,
+    pub amount: Amount,
+    pub time: Duration,
+}
+
+/// The bounds that a node sets for itself; the project supplies the rest.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    pub turns: Option<u64>,
+    pub tokens: Option<u64>,
+    pub cost: Option<Micros>,
+    pub time: Option<Duration>,
+}
+
+impl Overrides {
+    pub fn over(&self, project: Limits) -> Limits {
+        Limits {
+            turns: self.turns.unwrap_or(project.turns),
+            amount: Amount {
+                tokens: self.tokens.unwrap_or(project.amount.tokens),
+                cost: self.cost.unwrap_or(project.amount.cost),
+            },
+            time: self.time.unwrap_or(project.time),
+        }
+    }
+}
+
+/// What humans' answers have added to a run's budget.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grants {
+    /// Times that the whole budget was given again.
+    pub whole: u32,
+    /// Times that a sum was named. Each renews the tokens too, or the sum could not be spent.
+    pub sums: u32,
+    pub cost: Micros,
+}
+
+impl Grants {
+    pub fn on(&self, budget: Amount) -> Amount {
+        Amount {
+            tokens: budget.tokens.saturating_mul(u64::from(1 + self.whole + self.sums)),
+            cost: budget.cost.saturating_mul(u64::from(1 + self.whole)).saturating_add(self.cost),
+        }
+    }
+}

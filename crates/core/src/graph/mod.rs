@@ -1,0 +1,249 @@
+//! Graphs. A [`Graph`] exists only once its source has passed all five proofs, so the rest of the program
+//! need not doubt a name, a bound or an edge.
+
+mod fields;
+mod order;
+mod parse;
+mod proofs;
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::artifact::Type;
+use crate::budget::Overrides;
+use crate::words;
+
+/// An index into [`Graph::nodes`].
+pub type NodeId = usize;
+/// Bytes of the graph's text.
+pub type Span = Range<usize>;
+
+/// A graph's text with every file that it names: what a run pins.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Source {
+    pub text: String,
+    pub files: BTreeMap<String, String>,
+}
+
+/// One thing that is wrong with a graph, where it stands, and how to mend it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fault {
+    pub at: Span,
+    /// Which of the five proofs fails.
+    pub proof: u8,
+    pub message: String,
+    pub fix: String,
+}
+
+#[derive(Debug)]
+pub struct Graph {
+    pub name: String,
+    pub description: String,
+    pub takes: Vec<Type>,
+    /// In the order of the file.
+    pub nodes: Vec<Node>,
+    /// The nodes outside all loops, each after those it waits for. Subagents are not scheduled, so not listed.
+    pub top: Vec<NodeId>,
+    /// The JSON Schemas of the graph's own types.
+    pub schemas: BTreeMap<String, Value>,
+    pub source: Source,
+    ids: HashMap<String, NodeId>,
+}
+
+#[derive(Debug, Default)]
+pub struct Node {
+    pub name: String,
+    pub kind: Kind,
+    /// The loop whose body holds this node.
+    pub parent: Option<NodeId>,
+    pub early: bool,
+    pub takes: Vec<Input>,
+    pub gives: Vec<Type>,
+    /// The node runs if any of these holds, or if there are none.
+    pub when: Vec<Condition>,
+    pub after: Vec<(NodeId, Span)>,
+    pub limits: Overrides,
+    /// The siblings that must have settled first, because of this node's edges or those of nodes inside it.
+    pub waits_for: Vec<NodeId>,
+    /// Some `when` or `until` names this node, so its failure does not stop the run.
+    pub routed: bool,
+    /// Its words may hold a holdout, so they are shown only to the operator.
+    pub private: bool,
+    at: Span,
+    gives_at: Span,
+    /// The node has a fault, so proofs that would only repeat it stay silent.
+    broken: bool,
+}
+
+#[derive(Debug, Default)]
+pub enum Kind {
+    Agent {
+        role: String,
+        prompt: String,
+    },
+    Loop {
+        /// Each after those it waits for.
+        body: Vec<NodeId>,
+        until: Vec<Condition>,
+        max_rounds: u32,
+    },
+    Subagent {
+        of: NodeId,
+        prompt: String,
+    },
+    Command {
+        run: String,
+    },
+    #[default]
+    Verify,
+    Approval {
+        question: String,
+    },
+    Deliver {
+        /// The `verify` node that is proven to have passed on the delivered commit.
+        verified_by: NodeId,
+    },
+}
+
+/// An incoming edge.
+#[derive(Clone, Debug)]
+pub struct Input {
+    /// As written, without a trailing `?`.
+    pub name: String,
+    /// None for an input of the graph itself.
+    pub from: Option<NodeId>,
+    pub ty: Type,
+    pub last: bool,
+    pub optional: bool,
+    at: Span,
+}
+
+#[derive(Clone, Debug)]
+pub struct Condition {
+    pub node: NodeId,
+    pub outcome: Outcome,
+    at: Span,
+}
+
+words! {
+    Outcome {
+        Done = "done",
+        Passed = "passed",
+        Failed = "failed",
+        Accepted = "accepted",
+        Rejected = "rejected",
+        Split = "split",
+        Approved = "approved",
+        ChangesRequested = "changes_requested",
+    }
+}
+
+impl Outcome {
+    pub fn is_failure(self) -> bool {
+        matches!(self, Self::Failed | Self::ChangesRequested)
+    }
+}
+
+impl Graph {
+    /// Reads and proves a graph. `read` supplies the prompts and schemas that it names.
+    pub fn check(text: &str, read: &dyn Fn(&str) -> Result<String, String>) -> Result<Graph, Vec<Fault>> {
+        let mut faults = Vec::new();
+        let Some(mut graph) = parse::parse(text, read, &mut faults) else { return Err(faults) };
+        let acyclic = order::order(&mut graph, &mut faults);
+        proofs::prove(&mut graph, acyclic, &mut faults);
+        faults.sort_by_key(|fault| fault.at.start);
+        if faults.is_empty() { Ok(graph) } else { Err(faults) }
+    }
+
+    pub fn from_source(source: &Source) -> Result<Graph, Vec<Fault>> {
+        Self::check(&source.text, &|path| source.files.get(path).cloned().ok_or_else(|| "it was not pinned".into()))
+    }
+
+    pub fn id(&self, name: &str) -> Option<NodeId> {
+        self.ids.get(name).copied()
+    }
+
+    /// `id`, then the loops around it from the inside out.
+    pub fn outwards(&self, id: NodeId) -> impl Iterator<Item = NodeId> {
+        std::iter::successors(Some(id), |&id| self.nodes[id].parent)
+    }
+
+    /// The innermost loop that holds both nodes.
+    pub fn shared_loop(&self, a: NodeId, b: NodeId) -> Option<NodeId> {
+        self.outwards(a).skip(1).find(|&around| self.holds(around, b))
+    }
+
+    /// Whether `inner` lies inside the loop `around`, at any depth.
+    pub fn holds(&self, around: NodeId, inner: NodeId) -> bool {
+        self.outwards(inner).skip(1).any(|id| id == around)
+    }
+
+    /// Every node inside the loop `id`, at any depth.
+    pub fn inside(&self, id: NodeId) -> Vec<NodeId> {
+        self.nodes[id].body().iter().flat_map(|&member| [vec![member], self.inside(member)]).flatten().collect()
+    }
+
+    /// The subagents that `id` may start, as name and prompt.
+    pub fn subagents(&self, id: NodeId) -> impl Iterator<Item = (&str, &str)> {
+        self.nodes.iter().filter_map(move |node| match &node.kind {
+            Kind::Subagent { of, prompt } if *of == id => Some((node.name.as_str(), prompt.as_str())),
+            _ => None,
+        })
+    }
+}
+
+impl Node {
+    pub fn is_builder(&self) -> bool {
+        self.gives.contains(&Type::BuildResult)
+    }
+
+    pub fn inputs<'a>(&'a self, ty: &'a Type) -> impl Iterator<Item = &'a Input> {
+        self.takes.iter().filter(move |input| input.ty == *ty)
+    }
+
+    pub fn body(&self) -> &[NodeId] {
+        if let Kind::Loop { body, .. } = &self.kind { body } else { &[] }
+    }
+
+    pub fn until(&self) -> &[Condition] {
+        if let Kind::Loop { until, .. } = &self.kind { until } else { &[] }
+    }
+
+    /// The outcomes that `when` and `until` can name.
+    pub fn outcomes(&self) -> Vec<Outcome> {
+        use Outcome::*;
+        let mut outcomes = match self.kind {
+            Kind::Command { .. } | Kind::Verify => vec![Passed, Failed],
+            Kind::Approval { .. } => vec![Approved, Rejected],
+            _ => vec![],
+        };
+        if self.gives.contains(&Type::Intake) {
+            outcomes.extend([Accepted, Rejected, Split]);
+        }
+        if self.gives.contains(&Type::Review) {
+            outcomes.extend([Approved, ChangesRequested]);
+        }
+        if outcomes.is_empty() { vec![Done] } else { outcomes }
+    }
+}
+
+impl Kind {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Agent { .. } => "agent",
+            Self::Loop { .. } => "loop",
+            Self::Subagent { .. } => "subagent",
+            Self::Command { .. } => "command",
+            Self::Verify => "verify",
+            Self::Approval { .. } => "approval",
+            Self::Deliver { .. } => "deliver",
+        }
+    }
+}
+
+fn fault(proof: u8, at: &Span, message: impl Into<String>, fix: impl Into<String>) -> Fault {
+    Fault { at: at.clone(), proof, message: message.into(), fix: fix.into() }
+}

@@ -1,0 +1,186 @@
+//! What can happen to a run, and what a run asks for in return.
+//!
+//! Events, tasks and stops are stored as JSON, so their shape is part of the database's format.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Question;
+use crate::artifact::Type;
+use crate::budget::{Grants, Micros};
+use crate::graph::Outcome;
+use crate::{Digest, words};
+
+words! {
+    /// The status of a feature.
+    Status {
+        Queued = "queued",
+        Running = "running",
+        Waiting = "waiting",
+        Escalated = "escalated",
+        Delivered = "delivered",
+        Rejected = "rejected",
+        Split = "split",
+        Cancelled = "cancelled",
+        Done = "done",
+    }
+}
+
+impl Status {
+    pub fn has_ended(self) -> bool {
+        !matches!(self, Self::Queued | Self::Running | Self::Waiting | Self::Escalated)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    /// The first event of every run. Until it is released, only `early` nodes run.
+    Queued {
+        inputs: BTreeMap<Type, Digest>,
+        base: String,
+        released: bool,
+    },
+    /// The takt has come, and the base branch stands at this commit.
+    Released {
+        base: String,
+    },
+    StepEnded {
+        node: String,
+        end: StepEnd,
+    },
+    Answered(Answer),
+    Cancelled,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum StepEnd {
+    Finished(Finish),
+    /// `snapshot` is a `build_result` of what a builder had so far.
+    Halted {
+        halt: Halt,
+        snapshot: Option<Digest>,
+    },
+}
+
+/// Why a step has no result.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Halt {
+    /// Only a human can help.
+    Stop(Stop),
+    /// The surroundings failed. The step is tried again, using no round, after at least `wait` seconds.
+    Fault { cause: String, wait: u64 },
+}
+
+impl Halt {
+    pub fn fault(cause: impl ToString) -> Self {
+        Self::Fault { cause: cause.to_string(), wait: 0 }
+    }
+
+    pub fn environment(cause: impl ToString) -> Self {
+        Self::Stop(Stop::Environment(cause.to_string()))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Finish {
+    /// Two for a command that gives a verdict: `passed`, and the verdict.
+    pub outcomes: Vec<Outcome>,
+    pub artifacts: BTreeMap<Type, Digest>,
+    /// Why, in a few lines, for a human.
+    pub summary: String,
+}
+
+/// Why a node cannot go on without a human.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stop {
+    /// The agent has a question.
+    Blocked {
+        question: String,
+        options: Vec<String>,
+    },
+    /// The step met one of its own bounds, or ended without a result.
+    Limit(String),
+    /// The feature's budget is spent.
+    Budget(String),
+    /// Something in the surroundings that another try will not mend.
+    Environment(String),
+    /// A failure that the graph does not route.
+    Failed(String),
+    Exhausted {
+        rounds: u32,
+        last: String,
+    },
+    Approval,
+}
+
+words! {
+    Choice {
+        Retry = "retry",
+        Cancel = "cancel",
+        Approve = "approve",
+        Reject = "reject",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Answer {
+    pub choice: Choice,
+    pub text: String,
+    pub rounds: Option<u32>,
+    pub budget: Option<Micros>,
+}
+
+/// What must follow once an event is recorded.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Effect {
+    Start(Task),
+    Ask(Question),
+}
+
+/// All that a worker needs to know to run one step.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Task {
+    pub node: String,
+    /// Of the innermost loop; 1 outside loops.
+    pub round: u32,
+    pub attempt: u32,
+    /// Faults in a row so far, for the pause before this attempt.
+    pub faults: u32,
+    pub base: String,
+    /// The `build_result` to start from; otherwise base.
+    pub start: Option<Digest>,
+    /// The run's spec, for validation. The step sees it only if it is among the inputs too.
+    pub spec: Option<Digest>,
+    pub inputs: Vec<Given>,
+    /// What humans said to this node or its loops.
+    pub answers: Vec<String>,
+    pub grants: Grants,
+}
+
+/// An input as the node names it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Given {
+    pub name: String,
+    pub ty: Type,
+    pub digest: Digest,
+}
+
+impl StepEnd {
+    /// What happened in a word, and why.
+    pub fn describe(&self) -> (&'static str, &str) {
+        match self {
+            Self::Finished(finish) => (finish.outcomes.last().map_or("done", |o| o.as_str()), &finish.summary),
+            Self::Halted { halt: Halt::Fault { cause, .. }, .. } => ("fault", cause),
+            Self::Halted { halt: Halt::Stop(stop), .. } => match stop {
+                Stop::Blocked { question, .. } => ("blocked", question),
+                Stop::Limit(why) | Stop::Budget(why) | Stop::Environment(why) | Stop::Failed(why) => ("stopped", why),
+                Stop::Exhausted { .. } | Stop::Approval => ("stopped", ""),
+            },
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The run state machine: state and an event give new state and effects.
+//!
+//! A run's state is its events applied in order, so live runs and recovery take the same path. This file holds
+//! the legal transitions; `route` decides what runs next.
+
+mod event;
+mod question;
+mod route;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+pub use event::{Answer, Choice, Effect, Event, Finish, Given, Halt, Status, StepEnd, Stop, Task};
+pub use question::{Offer, Problem, Question};
+
+use crate::Digest;
+use crate::artifact::{Blob, Type};
+use crate::budget::Grants;
+use crate::graph::{Graph, Kind, NodeId, Outcome};
+
+/// Faults in a row after which a human is asked.
+pub const MAX_FAULTS: u32 = 5;
+
+#[derive(Clone, Debug)]
+pub struct Run {
+    graph: Arc<Graph>,
+    /// How many events have been applied.
+    events: u64,
+    inputs: BTreeMap<Type, Digest>,
+    base: String,
+    released: bool,
+    nodes: Vec<NodeState>,
+    /// The node whose question is open.
+    asking: Option<NodeId>,
+    grants: Grants,
+    /// The node whose `rejected` or `split` ends the feature, once what it routes to has run.
+    ending: Option<(NodeId, Status)>,
+    ended: Option<Status>,
+}
+
+#[derive(Clone, Debug, Default)]
+struct NodeState {
+    phase: Phase,
+    attempt: u32,
+    faults: u32,
+    snapshot: Option<Digest>,
+    answers: Vec<String>,
+    /// For a loop: the current round, the rounds that humans added, and the newest artifacts of earlier rounds.
+    round: u32,
+    more_rounds: u32,
+    earlier: BTreeMap<(NodeId, Type), Dated>,
+}
+
+/// An artifact with the number of the event that brought it.
+type Dated = (u64, Digest);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Looping,
+    Stopped(Stop),
+    Skipped,
+    Finished(u64, Finish),
+}
+
+/// An event that cannot happen in the run's state. The state is unchanged.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Illegal {
+    #[error("it has already ended as {0}")]
+    Ended(Status),
+    #[error("it has no open question")]
+    NoQuestion,
+    #[error("its question is answered with {0}")]
+    WrongChoice(&'static str),
+    #[error("`{0}` is not running")]
+    NotRunning(String),
+    #[error("`{0}` has no such outcome")]
+    WrongOutcome(String),
+    #[error("it is queued once and released once, in that order")]
+    OutOfOrder,
+}
+
+impl Run {
+    pub fn new(graph: Arc<Graph>) -> Self {
+        Self {
+            nodes: vec![NodeState::default(); graph.nodes.len()],
+            graph,
+            events: 0,
+            inputs: BTreeMap::new(),
+            base: String::new(),
+            released: false,
+            asking: None,
+            grants: Grants::default(),
+            ending: None,
+            ended: None,
+        }
+    }
+
+    pub fn apply(&mut self, event: &Event) -> Result<Vec<Effect>, Illegal> {
+        if let Some(status) = self.ended {
+            return Err(Illegal::Ended(status));
+        }
+        match (event, self.events) {
+            (Event::Queued { inputs, base, released }, 0) => {
+                (self.inputs, self.base, self.released) = (inputs.clone(), base.clone(), *released);
+            }
+            (Event::Queued { .. }, _) | (_, 0) => return Err(Illegal::OutOfOrder),
+            (Event::Released { .. }, _) if self.released => return Err(Illegal::OutOfOrder),
+            (Event::Released { base }, _) => (self.base, self.released) = (base.clone(), true),
+            (Event::StepEnded { node, end }, _) => self.end_step(node, end)?,
+            (Event::Answered(answer), _) => self.answer(answer)?,
+            (Event::Cancelled, _) => self.ended = Some(Status::Cancelled),
+        }
+        self.events += 1;
+        Ok(if self.ended.is_some() { Vec::new() } else { self.advance() })
+    }
+
+    fn end_step(&mut self, name: &str, end: &StepEnd) -> Result<(), Illegal> {
+        let running = self.graph.id(name).filter(|&id| self.nodes[id].phase == Phase::Running);
+        let id = running.ok_or_else(|| Illegal::NotRunning(name.to_owned()))?;
+        let state = &mut self.nodes[id];
+        let (phase, snapshot) = match end {
+            StepEnd::Finished(finish) => {
+                let possible = self.graph.nodes[id].outcomes();
+                if finish.outcomes.is_empty() || !finish.outcomes.iter().all(|outcome| possible.contains(outcome)) {
+                    return Err(Illegal::WrongOutcome(name.to_owned()));
+                }
+                self.finish(id, finish.clone());
+                return Ok(());
+            }
+            StepEnd::Halted { halt: Halt::Stop(stop), snapshot } => (Phase::Stopped(stop.clone()), snapshot),
+            StepEnd::Halted { halt: Halt::Fault { cause, .. }, snapshot } => {
+                state.faults += 1;
+                let again = state.faults < MAX_FAULTS;
+                (if again { Phase::Pending } else { Phase::Stopped(Stop::Environment(cause.clone())) }, snapshot)
+            }
+        };
+        state.phase = phase;
+        state.snapshot = snapshot.clone().or(state.snapshot.take());
+        Ok(())
+    }
+
+    fn finish(&mut self, id: NodeId, finish: Finish) {
+        let node = &self.graph.nodes[id];
+        let is_goal = || self.graph.outwards(id).flat_map(|l| self.graph.nodes[l].until()).any(|goal| goal.node == id);
+        // A loop that waits for an approval takes a rejection as a request for another round.
+        let asks_again = matches!(node.kind, Kind::Approval { .. }) && is_goal();
+        if finish.outcomes.contains(&Outcome::Split) {
+            self.ending.get_or_insert((id, Status::Split));
+        } else if finish.outcomes.contains(&Outcome::Rejected) && !asks_again {
+            self.ending.get_or_insert((id, Status::Rejected));
+        }
+        let unrouted = !node.routed && finish.outcomes.iter().any(|outcome| outcome.is_failure());
+        let state = &mut self.nodes[id];
+        (state.faults, state.snapshot) = (0, None);
+        state.phase =
+            if unrouted { Phase::Stopped(Stop::Failed(finish.summary)) } else { Phase::Finished(self.events, finish) };
+    }
+
+    fn answer(&mut self, answer: &Answer) -> Result<(), Illegal> {
+        let id = self.asking.ok_or(Illegal::NoQuestion)?;
+        let Phase::Stopped(stop) = self.nodes[id].phase.clone() else { return Err(Illegal::NoQuestion) };
+        let graph = Arc::clone(&self.graph);
+        let node = &graph.nodes[id];
+        match (answer.choice, &stop) {
+            (Choice::Cancel, _) => self.ended = Some(Status::Cancelled),
+            (Choice::Retry, Stop::Approval) => return Err(Illegal::WrongChoice("`approve` or `reject`")),
+            (Choice::Retry, _) => self.retry(id, &stop, answer),
+            (Choice::Approve | Choice::Reject, Stop::Approval) => {
+                let outcome = if answer.choice == Choice::Approve { Outcome::Approved } else { Outcome::Rejected };
+                let artifacts = node.gives.iter().map(|ty| (ty.clone(), answer.note().digest)).collect();
+                self.finish(id, Finish { outcomes: vec![outcome], artifacts, summary: answer.text.clone() });
+            }
+            _ => return Err(Illegal::WrongChoice("`retry` or `cancel`")),
+        }
+        if !answer.text.trim().is_empty() {
+            // An approval or a check cannot read, so its loop is told, unless the words may concern a holdout.
+            let deaf = matches!(node.kind, Kind::Approval { .. } | Kind::Verify) && !node.private;
+            let reader = node.parent.filter(|_| deaf).unwrap_or(id);
+            let question = Question::new(node, &stop).text;
+            self.nodes[reader].answers.push(format!("Question: {question}\nAnswer: {}", answer.text));
+        }
+        self.asking = None;
+        Ok(())
+    }
+
+    fn retry(&mut self, id: NodeId, stop: &Stop, answer: &Answer) {
+        match answer.budget {
+            Some(sum) => {
+                (self.grants.sums, self.grants.cost) = (self.grants.sums + 1, self.grants.cost.saturating_add(sum))
+            }
+            None if matches!(stop, Stop::Budget(_)) => self.grants.whole += 1,
+            None => {}
+        }
+        let is_loop = matches!(self.graph.nodes[id].kind, Kind::Loop { .. });
+        if let Some(around) = if is_loop { Some(id) } else { self.graph.nodes[id].parent } {
+            let more = answer.rounds.unwrap_or(0).max(is_loop.into());
+            self.nodes[around].more_rounds = self.nodes[around].more_rounds.saturating_add(more);
+        }
+        self.nodes[id].faults = 0;
+        if is_loop {
+            self.next_round(id);
+        } else {
+            self.nodes[id].phase = Phase::Pending;
+        }
+    }
+
+    pub fn graph(&self) -> &Arc<Graph> {
+        &self.graph
+    }
+
+    pub fn events(&self) -> u64 {
+        self.events
+    }
+
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
+    pub fn is_released(&self) -> bool {
+        self.released
+    }
+
+    pub fn spec(&self) -> Option<&Digest> {
+        self.inputs.get(&Type::Spec)
+    }
+
+    /// The result that rejected or split the feature, and whether it is private.
+    pub fn ending(&self) -> Option<(&Finish, bool)> {
+        let (id, _) = self.ending?;
+        Some((self.finished(id)?, self.graph.nodes[id].private))
+    }
+
+    pub fn status(&self) -> Status {
+        match (self.ended, self.asking.map(|id| &self.nodes[id].phase)) {
+            (Some(status), _) => status,
+            (_, Some(Phase::Stopped(Stop::Approval))) => Status::Waiting,
+            (_, Some(_)) => Status::Escalated,
+            _ if self.released => Status::Running,
+            _ => Status::Queued,
+        }
+    }
+
+    fn finished(&self, id: NodeId) -> Option<&Finish> {
+        if let Phase::Finished(_, finish) = &self.nodes[id].phase { Some(finish) } else { None }
+    }
+}
+
+impl Answer {
+    /// The `note` that an approval gives.
+    pub fn note(&self) -> Blob {
+        Blob::json(&self.text)
+    }
+}

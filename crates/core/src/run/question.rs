@@ -1,0 +1,104 @@
+//! Turns a stopped node into one question with options. The first option is the recommended one.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Choice, Stop};
+use crate::graph::{Kind, Node};
+use crate::text::clip;
+use crate::words;
+
+words! {
+    /// Whose problem it is.
+    Problem {
+        Spec = "spec",
+        Code = "code",
+        Budget = "budget",
+        Environment = "environment",
+        Approval = "approval",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Question {
+    pub node: String,
+    pub problem: Problem,
+    pub text: String,
+    /// What was tried, or the last real error.
+    pub detail: String,
+    pub options: Vec<Offer>,
+    /// The node has seen a holdout, so only [`Question::public`] may leave the machine.
+    pub private: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    pub label: String,
+    pub choice: Choice,
+    /// What the agent is told if this is chosen.
+    pub text: String,
+}
+
+fn offer(choice: Choice, label: &str) -> Offer {
+    Offer { label: label.to_owned(), choice, text: String::new() }
+}
+
+impl Question {
+    pub(super) fn new(node: &Node, stop: &Stop) -> Self {
+        let name = &node.name;
+        let retry = |label| vec![offer(Choice::Retry, label)];
+        let (problem, text, detail, mut options) = match stop {
+            Stop::Blocked { question, options } => {
+                let offers =
+                    options.iter().map(|option| Offer { text: option.clone(), ..offer(Choice::Retry, option) });
+                let offers = if options.is_empty() { retry("Go on with your answer") } else { offers.collect() };
+                (Problem::Spec, question.clone(), "", offers)
+            }
+            Stop::Exhausted { rounds, last } => {
+                let text = format!("`{name}` has not met its goal after round {rounds}. Should it go on?");
+                (Problem::Code, text, last.as_str(), retry("One more round; a hint from you helps"))
+            }
+            Stop::Failed(why) => {
+                (Problem::Code, format!("`{name}` failed. Should it run again?"), why.as_str(), retry("Run it again"))
+            }
+            Stop::Limit(why) => {
+                let text = format!("`{name}` stopped before it had a result. Should it go on?");
+                (Problem::Budget, text, why.as_str(), retry("Another attempt, with fresh limits"))
+            }
+            Stop::Budget(why) => {
+                let text = "The feature's budget is spent. Should it get more?".to_owned();
+                (Problem::Budget, text, why.as_str(), retry("Grant the same budget again"))
+            }
+            Stop::Environment(why) => {
+                let text = format!("`{name}` cannot work in its surroundings. Can you mend this?");
+                (Problem::Environment, text, why.as_str(), retry("It is mended; try again"))
+            }
+            Stop::Approval => {
+                let Kind::Approval { question } = &node.kind else {
+                    unreachable!("only an approval node asks for one")
+                };
+                (Problem::Approval, question.clone(), "", vec![offer(Choice::Approve, "Approve")])
+            }
+        };
+        options.push(match problem {
+            Problem::Approval => offer(Choice::Reject, "Reject"),
+            _ => offer(Choice::Cancel, "Cancel the feature"),
+        });
+        Self { node: name.clone(), problem, text, detail: clip(detail, 1500), options, private: node.private }
+    }
+
+    /// The question as a notification or a status line may show it.
+    pub fn public(&self) -> Question {
+        if !self.private {
+            return self.clone();
+        }
+        let text = format!("`{}` has a question. It has seen holdouts, so only `nachtwerk show` prints it.", self.node);
+        Self {
+            node: self.node.clone(),
+            problem: self.problem,
+            text,
+            detail: String::new(),
+            options: vec![],
+            private: true,
+        }
+    }
+}

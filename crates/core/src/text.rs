@@ -1,0 +1,52 @@
+//! Keeps outside text short and inert wherever it is shown.
+
+/// At most about `limit` bytes of `text`. The middle goes, because causes stand first and results last.
+pub fn clip(text: &str, limit: usize) -> String {
+    if text.len() <= limit {
+        return text.to_owned();
+    }
+    let head = text.floor_char_boundary(limit / 3);
+    let tail = text.ceil_char_boundary(text.len() - (limit - head));
+    format!("{}\n[… {} bytes left out …]\n{}", &text[..head], tail - head, &text[tail..])
+}
+
+/// `text` on one line of at most `limit` characters.
+pub fn line(text: &str, limit: usize) -> String {
+    let joined = printable(text).split_whitespace().collect::<Vec<_>>().join(" ");
+    match joined.char_indices().nth(limit) {
+        Some((end, _)) => format!("{}…", &joined[..end]),
+        None => joined,
+    }
+}
+
+/// `text` without the control characters that would drive a terminal or be refused by Postgres.
+pub fn printable(text: &str) -> String {
+    text.chars().filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
+}
+
+/// `text` in a Markdown code fence that nothing inside it can close.
+pub fn fenced(text: &str) -> String {
+    let longest = text.split(|c| c != '`').map(str::len).max().unwrap_or(0);
+    let fence = "`".repeat(longest.max(2) + 1);
+    format!("{fence}\n{}\n{fence}", text.trim_end())
+}
+
+/// Lower-case ASCII words joined by hyphens: safe in a branch name, a path and a command.
+pub fn slug(text: &str) -> String {
+    let lower = text.to_lowercase().replace('ä', "ae").replace('ö', "oe").replace('ü', "ue").replace('ß', "ss");
+    let words: Vec<_> = lower.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty()).collect();
+    let slug = words.join("-");
+    slug[..slug.len().min(60)].trim_end_matches('-').to_owned()
+}
+
+/// Advice for someone who wrote `word` where only one of `known` can stand.
+pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let known: Vec<_> = known.into_iter().collect();
+    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(word, name), name)).min();
+    match nearest {
+        Some((distance, name)) if distance <= 1 + word.len() / 4 => format!("did you mean `{name}`?"),
+        Some(_) if known.len() > 20 => format!("use one of `{}`, …", known[..20].join("`, `")),
+        Some(_) => format!("use one of `{}`", known.join("`, `")),
+        None => "there is none to choose from".to_owned(),
+    }
+}

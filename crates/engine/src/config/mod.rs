@@ -1,0 +1,144 @@
+//! The operator's configuration: `nachtwerk.toml`, read once, and `projects/<name>.toml`, read whenever it is needed.
+//!
+//! Unknown keys are refused. Secrets are named here and read only at the moment of use.
+
+mod models;
+mod project;
+mod values;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use nachtwerk_core::budget::Price;
+use nachtwerk_core::text::suggest;
+use secrecy::{ExposeSecret, SecretString};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+pub use models::{Provider, Role};
+pub use project::Project;
+pub use values::{Dollars, Secret, Time};
+
+use crate::{Error, Result, text_file};
+
+/// Where Nachtwerk keeps its files.
+#[derive(Clone, Debug, Default)]
+pub struct Home {
+    pub config: PathBuf,
+    pub state: PathBuf,
+    /// Everything in it can be rebuilt.
+    pub cache: PathBuf,
+}
+
+impl Home {
+    pub fn at(folder: &Path) -> Self {
+        let folder = std::path::absolute(folder).unwrap_or(folder.to_owned());
+        Self { state: folder.join("state"), cache: folder.join("cache"), config: folder }
+    }
+
+    /// `$NACHTWERK_HOME`, or else the XDG folders.
+    pub fn from_environment() -> Result<Self> {
+        let path = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+        if let Some(home) = path("NACHTWERK_HOME") {
+            return Ok(Self::at(&home));
+        }
+        let xdg = |name, default| {
+            let base =
+                path(name).filter(|base| base.is_absolute()).or(std::env::home_dir().map(|home| home.join(default)));
+            base.map(|base| base.join("nachtwerk"))
+                .ok_or(Error::Input("there is no home folder; set NACHTWERK_HOME".into()))
+        };
+        Ok(Self {
+            config: xdg("XDG_CONFIG_HOME", ".config")?,
+            state: xdg("XDG_STATE_HOME", ".local/state")?,
+            cache: xdg("XDG_CACHE_HOME", ".cache")?,
+        })
+    }
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(skip)]
+    pub home: Home,
+    /// A Postgres address. Without it, SQLite in the state folder.
+    pub database: Option<Secret>,
+    pub concurrency: Option<NonZeroUsize>,
+    /// The pause after a first fault of the surroundings.
+    pub backoff: Option<Time>,
+    pub webhook: Option<Secret>,
+    pub model: Option<String>,
+    pub roles: BTreeMap<String, Role>,
+    pub providers: BTreeMap<String, Provider>,
+    pub prices: BTreeMap<String, Price>,
+}
+
+fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| Error::at(path, text, error.span().unwrap_or(0..0), error.message()))
+}
+
+impl Config {
+    /// The file is optional, since every key has a default.
+    pub fn load(home: Home) -> Result<Self> {
+        let path = home.config.join("nachtwerk.toml");
+        let config: Self = if path.exists() { parse(&path, &text_file::read(&path)?)? } else { Self::default() };
+        let is_valid = |price: &Price| {
+            [Some(price.input), Some(price.output), price.cache_read, price.cache_write]
+                .iter()
+                .flatten()
+                .all(|n| (0.0..1e6).contains(n))
+        };
+        if let Some((model, _)) = config.prices.iter().find(|(_, price)| !is_valid(price)) {
+            return Err(Error::Input(format!(
+                "{}: write the prices of `{model}` as dollars for a million tokens",
+                path.display()
+            )));
+        }
+        Ok(Self { home, ..config })
+    }
+
+    /// Refuses to work if escalations could not be sent.
+    pub fn check(&self) -> Result<()> {
+        self.webhook_url().map(drop)
+    }
+
+    pub(crate) fn webhook_url(&self) -> Result<Option<SecretString>> {
+        match self.webhook.as_ref().map(|url| url.read("the webhook's address")).transpose()? {
+            Some(url) if !url.expose_secret().starts_with("http") => {
+                Err(Error::Input("`webhook` must be an https:// or http:// address".into()))
+            }
+            url => Ok(url),
+        }
+    }
+
+    pub fn project_names(&self) -> Vec<String> {
+        let files = std::fs::read_dir(self.home.config.join("projects")).into_iter().flatten().flatten();
+        let names = files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".toml")?.to_owned()));
+        let mut names: Vec<_> = names.filter(|name| !name.starts_with('.')).collect();
+        names.sort();
+        names
+    }
+
+    /// The project of this name, or without a name the only one.
+    pub fn project(&self, name: Option<&str>) -> Result<Project> {
+        let (folder, names) = (self.home.config.join("projects"), self.project_names());
+        let name = match (name, &names[..]) {
+            (None, [only]) => only,
+            (Some(name), _) if names.iter().any(|known| known == name) => name,
+            (_, []) => {
+                let file = folder.join(format!("{}.toml", name.unwrap_or("<name>")));
+                return Err(Error::Input(format!(
+                    "there is no project yet; create {} with `repository = \"…\"`",
+                    file.display()
+                )));
+            }
+            (None, _) => return Err(Error::Input(format!("name a project with --project: {}", names.join(", ")))),
+            (Some(name), _) => {
+                let fix = suggest(name, names.iter().map(String::as_str));
+                return Err(Error::Input(format!("there is no project `{name}` in {}; {fix}", folder.display())));
+            }
+        };
+        Project::load(&folder.join(format!("{name}.toml")), name)
+    }
+}

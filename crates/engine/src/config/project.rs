@@ -1,0 +1,228 @@
+//! A project: one repository, how it is built and checked, its takt and its budget.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU64;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use nachtwerk_connectors::github::GitHub;
+use nachtwerk_core::budget::{Amount, Limits, Overrides};
+use nachtwerk_core::text::slug;
+use nachtwerk_formats::takt::{self, Takt};
+use nachtwerk_verify::Commands;
+use nachtwerk_workspace::{Environment, Remote};
+use secrecy::SecretString;
+use serde::Deserialize;
+use toml::Spanned;
+
+use super::{Dollars, Role, Secret, Time};
+use crate::{Error, Result, text_file};
+
+const TAKT: &str = "*/5 * * * *";
+const BUDGET: Amount = Amount { tokens: 10_000_000, cost: 40_000_000 };
+const STEP: Limits =
+    Limits { turns: 200, amount: Amount { tokens: 3_000_000, cost: 10_000_000 }, time: Duration::from_hours(1) };
+const HOLDOUT_TIME: Duration = Duration::from_mins(2);
+const REGISTRIES: [&str; 8] = [
+    "registry.npmjs.org",
+    "registry.yarnpkg.com",
+    "pypi.org",
+    "files.pythonhosted.org",
+    "index.crates.io",
+    "static.crates.io",
+    "proxy.golang.org",
+    "sum.golang.org",
+];
+const LOCK_FILES: [&str; 11] = [
+    "*.lock",
+    "*-lock.json",
+    "*-lock.yaml",
+    "package.json",
+    "requirements*.txt",
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "Cargo.toml",
+    "go.mod",
+    "go.sum",
+];
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Project {
+    #[serde(skip)]
+    pub name: String,
+    /// What relative paths start from.
+    #[serde(skip)]
+    pub folder: PathBuf,
+    pub repository: String,
+    pub base: Option<String>,
+    pub client: Option<String>,
+    pub goals: Vec<String>,
+    pub exclusions: Vec<String>,
+    pub graph: Option<String>,
+    pub takt: Option<Spanned<String>>,
+    pub timezone: Option<Spanned<String>>,
+    pub toolchains: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+    pub setup: Option<String>,
+    pub holdout_setup: Option<String>,
+    pub setup_hosts: Option<Vec<String>>,
+    pub builder_hosts: Vec<String>,
+    pub lock_files: Option<Vec<String>>,
+    pub build: Option<String>,
+    pub checks: Vec<String>,
+    pub serve: Option<String>,
+    pub holdout_timeout: Option<Time>,
+    pub model: Option<String>,
+    pub roles: BTreeMap<String, Role>,
+    pub budget: Budget,
+    pub step: Step,
+    pub github: Option<GitHubProject>,
+    /// Marks every row of its features as simulated.
+    pub simulated: bool,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Budget {
+    max_cost: Option<Dollars>,
+    max_tokens: Option<NonZeroU64>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Step {
+    max_turns: Option<NonZeroU64>,
+    max_tokens: Option<NonZeroU64>,
+    max_cost: Option<Dollars>,
+    timeout: Option<Time>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GitHubProject {
+    repository: Option<String>,
+    api: Option<String>,
+    token: Option<Secret>,
+}
+
+impl Project {
+    pub(super) fn load(path: &Path, name: &str) -> Result<Self> {
+        let text = text_file::read(path)?;
+        let project = Self { name: name.to_owned(), folder: path.with_file_name(""), ..super::parse(path, &text)? };
+        let wrong = |message: &str| Err(Error::Input(format!("{}: {message}", path.display())));
+        if slug(name) != name.replace('_', "-").to_lowercase() {
+            return wrong(
+                "a project's name becomes part of branch names; rename the file using letters, digits and `-`",
+            );
+        }
+        if project.repository.trim().is_empty() {
+            return wrong("there is no repository; add `repository = \"<path or address>\"`");
+        }
+        if project.checks.iter().any(|check| check.trim().is_empty()) {
+            return wrong("one of the `checks` is empty and would always pass; remove it");
+        }
+        if project.github.is_some() && project.github_repository().is_none() {
+            return wrong("`[github]` needs `repository = \"owner/name\"`");
+        }
+        project.takt().map_err(|error| {
+            let key = if matches!(error, takt::Error::Zone(_)) { &project.timezone } else { &project.takt };
+            Error::at(path, &text, key.as_ref().map_or(0..0, Spanned::span), error)
+        })?;
+        Ok(project)
+    }
+
+    pub fn takt(&self) -> std::result::Result<Takt, takt::Error> {
+        let line = self.takt.as_ref().map_or(TAKT, |line| line.get_ref());
+        Takt::parse(line, self.timezone.as_ref().map(|zone| zone.get_ref().as_str()))
+    }
+
+    pub(crate) fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        let in_home = path.as_ref().strip_prefix("~").ok().zip(std::env::home_dir());
+        in_home.map_or_else(|| self.folder.join(&path), |(rest, home)| home.join(rest))
+    }
+
+    pub(crate) fn remote(&self) -> Remote {
+        // As git has it: a colon before the first slash makes an address.
+        let is_address = self.repository.split('/').next().is_some_and(|first| first.contains(':'));
+        let path = self.resolve(&self.repository);
+        let url = if is_address {
+            self.repository.clone()
+        } else {
+            path.canonicalize().unwrap_or(path).display().to_string()
+        };
+        // The token goes only to the host whose API it is for. Without one, git's own credentials apply.
+        let api = self.github_api().replace("://api.", "://");
+        let same_host = url.starts_with("http") && url.split('/').take(3).eq(api.split('/').take(3));
+        Remote { token: self.github_token().ok().filter(|_| same_host), url, branch: self.base.clone() }
+    }
+
+    fn github_api(&self) -> &str {
+        self.github.as_ref().and_then(|github| github.api.as_deref()).unwrap_or("https://api.github.com")
+    }
+
+    pub(crate) fn github_secret(&self) -> Option<&Secret> {
+        self.github.as_ref()?.token.as_ref()
+    }
+
+    fn github_token(&self) -> Result<SecretString> {
+        let secret = self.github_secret().cloned();
+        secret
+            .unwrap_or(Secret::Variable("GITHUB_TOKEN".into()))
+            .read("a GitHub token that may push and open pull requests")
+    }
+
+    /// `owner/name`, as configured or as it stands in the address of a repository on github.com.
+    fn github_repository(&self) -> Option<String> {
+        let address = self.repository.trim_end_matches('/').trim_end_matches(".git").replace(':', "/");
+        let derived =
+            ["/github.com/", "@github.com/"].iter().find_map(|host| Some(address.split_once(host)?.1.to_owned()));
+        let is_name =
+            |part: &str| !part.is_empty() && part.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_.".contains(&b));
+        let named = self.github.as_ref().and_then(|github| github.repository.clone()).or(derived);
+        named.filter(|named| named.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name)))
+    }
+
+    /// None unless this is a GitHub project.
+    pub(crate) fn github(&self) -> Result<Option<GitHub>> {
+        let Some(repository) = self.github_repository() else { return Ok(None) };
+        GitHub::new(self.github_api(), self.github_token()?, &repository)
+            .map(Some)
+            .map_err(|error| Error::Input(error.to_string()))
+    }
+
+    pub(crate) fn environment(&self) -> Environment {
+        let or = |set: &Option<Vec<String>>, usual: &[&str]| {
+            set.clone().unwrap_or(usual.iter().map(|s| s.to_string()).collect())
+        };
+        Environment {
+            toolchains: self.toolchains.iter().map(|folder| self.resolve(folder)).collect(),
+            variables: self.env.clone(),
+            setup: self.setup.clone(),
+            holdout_setup: self.holdout_setup.clone(),
+            setup_hosts: or(&self.setup_hosts, &REGISTRIES),
+            lock_files: or(&self.lock_files, &LOCK_FILES),
+        }
+    }
+
+    pub(crate) fn commands(&self) -> Commands {
+        let holdout_time = self.holdout_timeout.map_or(HOLDOUT_TIME, |time| time.0);
+        Commands { build: self.build.clone(), checks: self.checks.clone(), serve: self.serve.clone(), holdout_time }
+    }
+
+    /// For one run of one feature.
+    pub(crate) fn budget(&self) -> Amount {
+        let Budget { max_cost, max_tokens } = self.budget;
+        Amount {
+            tokens: max_tokens.map_or(BUDGET.tokens, NonZeroU64::get),
+            cost: max_cost.map_or(BUDGET.cost, |cost| cost.0),
+        }
+    }
+
+    pub(crate) fn step_limits(&self) -> Limits {
+        let Step { max_turns, max_tokens, max_cost, timeout } = self.step;
+        let (turns, tokens) = (max_turns.map(NonZeroU64::get), max_tokens.map(NonZeroU64::get));
+        Overrides { turns, tokens, cost: max_cost.map(|cost| cost.0), time: timeout.map(|time| time.0) }.over(STEP)
+    }
+}

@@ -1,0 +1,79 @@
+//! Values that are checked as they are read, so that a mistake is reported at its line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use nachtwerk_core::budget::{self, Micros};
+use secrecy::SecretString;
+use serde::Deserialize;
+
+use crate::{Error, Result, text_file};
+
+/// Where a secret is kept.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub enum Secret {
+    Variable(String),
+    File(PathBuf),
+    /// An address that is written out, because it needs no protection.
+    Address(SecretString),
+}
+
+impl TryFrom<String> for Secret {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        match text.split_once(':') {
+            Some(("env", name)) => Ok(Self::Variable(name.trim().to_owned())),
+            Some(("file", path)) if path.starts_with('/') => Ok(Self::File(path.into())),
+            Some(("http" | "https" | "postgres" | "postgresql", _)) => Ok(Self::Address(text.into())),
+            _ => Err(
+                "say where this is kept, as \"env:VARIABLE\" or \"file:/absolute/path\"; only an address can be written out",
+            ),
+        }
+    }
+}
+
+impl Secret {
+    /// `purpose` completes "it should hold …".
+    pub fn read(&self, purpose: &str) -> Result<SecretString> {
+        let (value, place) = match self {
+            Self::Address(address) => return Ok(address.clone()),
+            Self::Variable(name) => {
+                (std::env::var(name).unwrap_or_default(), format!("the variable {name} is not set"))
+            }
+            Self::File(path) => (text_file::read(path)?, format!("{} is empty", path.display())),
+        };
+        match value.trim() {
+            "" => Err(Error::Input(format!("{place}; it should hold {purpose}"))),
+            value => Ok(value.into()),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Time(pub Duration);
+
+impl TryFrom<String> for Time {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> std::result::Result<Self, Self::Error> {
+        budget::duration(&text).map(Self).ok_or("write a duration of up to a week, such as \"90s\" or \"1h 30m\"")
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Dollars(pub Micros);
+
+impl TryFrom<f64> for Dollars {
+    type Error = &'static str;
+
+    fn try_from(dollars: f64) -> std::result::Result<Self, Self::Error> {
+        (1e-6..1e9)
+            .contains(&dollars)
+            .then(|| Self(budget::micros(dollars)))
+            .ok_or("write a positive sum in US dollars, such as 2.50")
+    }
+}

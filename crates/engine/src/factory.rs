@@ -1,0 +1,247 @@
+//! Decide, commit, then act: every change to a feature goes through [`Factory::record`].
+//!
+//! A run's state is its events replayed. The state kept here is only a head start: it is brought up to date before
+//! each decision, and the store refuses a decision that another process has overtaken.
+
+use std::collections::HashMap;
+use std::fs::{DirBuilder, File};
+use std::os::unix::fs::DirBuilderExt;
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use nachtwerk_core::Digest;
+use nachtwerk_core::artifact::{Blob, Intake, Spec, Type};
+use nachtwerk_core::graph::Graph;
+use nachtwerk_core::run::{Effect, Event, Run, Status};
+use nachtwerk_store::{Change, Delivery, Feature, Lease, NewRun, Store};
+use nachtwerk_workspace::{At, Workspace};
+use secrecy::ExposeSecret;
+use serde::de::DeserializeOwned;
+
+use crate::config::Config;
+use crate::{Error, Result, notices};
+
+/// How long a run's state and workspace are kept while none of its steps runs here.
+const IDLE: Duration = Duration::from_mins(10);
+
+pub struct Factory {
+    pub config: Config,
+    pub(crate) store: Store,
+    graphs: Mutex<HashMap<Digest, Weak<Graph>>>,
+    live: Mutex<HashMap<String, (Instant, Arc<Live>)>>,
+}
+
+/// What this process has at hand for one run.
+#[derive(Default)]
+pub(crate) struct Live {
+    run: tokio::sync::Mutex<Option<Run>>,
+    pub workspace: tokio::sync::Mutex<Option<Arc<Workspace>>>,
+}
+
+/// What is recorded together with an event.
+#[derive(Default)]
+pub(crate) struct With<'a> {
+    pub blobs: &'a [Blob],
+    pub step: Option<(&'a Lease, &'a str)>,
+    pub delivery: Delivery,
+    pub pause: Duration,
+}
+
+/// A new run with its first event applied, not yet recorded.
+pub(crate) struct Start {
+    feature: Feature,
+    event: Event,
+    run: Run,
+    effects: Vec<Effect>,
+    blobs: Vec<Blob>,
+    after: Option<String>,
+}
+
+impl Factory {
+    pub async fn open(config: Config) -> Result<Arc<Self>> {
+        let store = match &config.database {
+            Some(secret) => {
+                let url = secret.read("the address of the Postgres database")?;
+                if !url.expose_secret().starts_with("postgres") {
+                    return Err(Error::Input(
+                        "`database` must be a postgres:// address; leave it out to use SQLite".into(),
+                    ));
+                }
+                Store::postgres(url.expose_secret()).await?
+            }
+            None => {
+                // It holds holdouts and clients' code.
+                let state = &config.home.state;
+                DirBuilder::new().recursive(true).mode(0o700).create(state).at(state)?;
+                let lock = File::open(state).at(state)?;
+                lock.lock().at(state)?;
+                Store::sqlite(&state.join("nachtwerk.db")).await?
+            }
+        };
+        Ok(Arc::new(Self { config, store, graphs: Mutex::default(), live: Mutex::default() }))
+    }
+
+    pub(crate) fn live(&self, run: &str) -> Arc<Live> {
+        let mut all = self.live.lock().expect("no holder panics");
+        let (used, live) = all.entry(run.to_owned()).or_insert_with(|| (Instant::now(), Arc::default()));
+        *used = Instant::now();
+        live.clone()
+    }
+
+    /// Lets go of runs that have moved on to other workers, or were paused or cancelled from elsewhere.
+    pub(crate) fn sweep(&self) {
+        self.live
+            .lock()
+            .expect("no holder panics")
+            .retain(|_, (used, live)| used.elapsed() < IDLE || Arc::strong_count(live) > 1);
+    }
+
+    pub(crate) async fn load<T: DeserializeOwned>(&self, digest: Option<&Digest>) -> Result<Option<T>> {
+        match digest {
+            Some(digest) => Ok(Some(self.store.artifact(digest).await?)),
+            None => Ok(None),
+        }
+    }
+
+    /// The graph that a run has pinned.
+    pub(crate) async fn graph(&self, run: &str) -> Result<Arc<Graph>> {
+        let digest = self.store.graph_of(run).await?;
+        if let Some(graph) = self.graphs.lock().expect("no holder panics").get(&digest).and_then(Weak::upgrade) {
+            return Ok(graph);
+        }
+        let source: nachtwerk_core::graph::Source = self.store.artifact(&digest).await?;
+        let pinned = Graph::from_source(&source);
+        let graph = Arc::new(pinned.map_err(|faults| Error::Graph {
+            file: format!("the graph of {run}"),
+            text: source.text,
+            faults,
+        })?);
+        self.graphs.lock().expect("no holder panics").insert(digest, Arc::downgrade(&graph));
+        Ok(graph)
+    }
+
+    /// Applies `event` to the feature's run and records it with all that follows, in one transaction.
+    pub(crate) async fn record(&self, feature: &Feature, event: &Event, with: &With<'_>) -> Result<Status> {
+        let live = self.live(&feature.run);
+        let mut known = live.run.lock().await;
+        let result = loop {
+            // Taken out, so that a state that was never recorded is never used again.
+            let mut run = match known.take() {
+                Some(run) => run,
+                None => Run::new(self.graph(&feature.run).await?),
+            };
+            match self.decide(feature, &mut run, event, with).await {
+                Err(Error::Store(nachtwerk_store::Error::Conflict)) => {}
+                Err(error) => break Err(error),
+                Ok(()) => break Ok(known.insert(run).status()),
+            }
+        };
+        if !matches!(result, Ok(Status::Running)) {
+            self.live.lock().expect("no holder panics").remove(&feature.run);
+        }
+        result
+    }
+
+    async fn decide(&self, feature: &Feature, run: &mut Run, event: &Event, with: &With<'_>) -> Result<()> {
+        for earlier in self.store.events(&feature.run, run.events()).await? {
+            run.apply(&earlier)
+                .map_err(|illegal| nachtwerk_store::Error::Corrupt(format!("{}: {illegal}", feature.run)))?;
+        }
+        let effects = run.apply(event).map_err(|source| Error::Illegal { feature: feature.id.clone(), source })?;
+        let parts = self.parts(feature, run, with.blobs).await?;
+        let none = With::default();
+        let mut changes = vec![self.change(feature, event, run, effects, with)];
+        changes.extend(parts.iter().map(|part| self.first_change(part, &none)));
+        Ok(self.store.record(&changes).await?)
+    }
+
+    /// The features that a split leads to. They share their parent's graph, base and place in the queue.
+    async fn parts(&self, parent: &Feature, run: &Run, fresh: &[Blob]) -> Result<Vec<Start>> {
+        let intake = run.ending().and_then(|(finish, _)| finish.artifacts.get(&Type::Intake));
+        let (Status::Split, Some(intake), Some(spec)) = (run.status(), intake, run.spec()) else {
+            return Ok(Vec::new());
+        };
+        let unstored =
+            fresh.iter().find(|blob| blob.digest == *intake).and_then(|blob| serde_json::from_slice(&blob.bytes).ok());
+        let intake: Intake = match unstored {
+            Some(intake) => intake,
+            None => self.store.artifact(intake).await?,
+        };
+        let whole: Spec = self.store.artifact(spec).await?;
+        let start = |(part, number): (_, u32)| {
+            // No other id has a dot, so these are free.
+            let id = format!("{}.{number}", parent.id);
+            let feature = Feature { run: format!("{id}#1"), id, parent: Some(parent.id.clone()), ..parent.clone() };
+            Start::new(feature, run.graph(), Some(&whole.part(part)), run.base(), run.is_released(), None)
+        };
+        intake.parts.iter().zip(1..).map(start).collect()
+    }
+
+    pub(crate) async fn start(&self, start: &Start) -> Result<()> {
+        Ok(self.store.record(&[self.first_change(start, &With::default())]).await?)
+    }
+
+    fn first_change<'a>(&self, start: &'a Start, none: &'a With) -> Change<'a> {
+        let new_run = Some(NewRun { graph: start.blobs[0].digest.clone(), after: start.after.clone() });
+        Change {
+            blobs: &start.blobs,
+            new_run,
+            ..self.change(&start.feature, &start.event, &start.run, start.effects.clone(), none)
+        }
+    }
+
+    fn change<'a>(
+        &self,
+        feature: &'a Feature,
+        event: &'a Event,
+        run: &Run,
+        effects: Vec<Effect>,
+        with: &'a With,
+    ) -> Change<'a> {
+        let status = run.status();
+        let questions =
+            effects.iter().filter_map(|effect| if let Effect::Ask(question) = effect { Some(question) } else { None });
+        let notices =
+            questions.filter(|_| self.config.webhook.is_some()).map(|q| notices::escalation(feature, run.events(), q));
+        Change {
+            feature,
+            number: run.events(),
+            event,
+            status,
+            held: !run.is_released() && !status.has_ended(),
+            pause: with.pause,
+            reason: run
+                .ending()
+                .filter(|(_, private)| !private)
+                .map(|(finish, _)| finish.summary.clone())
+                .unwrap_or_default(),
+            blobs: with.blobs,
+            step: with.step,
+            delivery: &with.delivery,
+            notices: notices.collect(),
+            new_run: None,
+            effects,
+        }
+    }
+}
+
+impl Start {
+    /// `after` is the ended run that this one follows.
+    pub fn new(
+        mut feature: Feature,
+        graph: &Arc<Graph>,
+        spec: Option<&Spec>,
+        base: &str,
+        released: bool,
+        after: Option<String>,
+    ) -> Result<Self> {
+        let blobs: Vec<_> = std::iter::once(Blob::json(&graph.source)).chain(spec.map(Blob::json)).collect();
+        feature.spec = blobs.get(1).map(|blob| blob.digest.clone());
+        feature.title = spec.map_or(&graph.name, |spec| &spec.title).clone();
+        let inputs = feature.spec.iter().map(|digest| (Type::Spec, digest.clone())).collect();
+        let event = Event::Queued { inputs, base: base.to_owned(), released };
+        let mut run = Run::new(graph.clone());
+        let effects = run.apply(&event).map_err(|source| Error::Illegal { feature: feature.id.clone(), source })?;
+        Ok(Self { feature, event, run, effects, blobs, after })
+    }
+}

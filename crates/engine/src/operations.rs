@@ -1,0 +1,198 @@
+//! What an operator can do. Each operation needs only the database, so all work while the daemon is down.
+
+use std::collections::HashMap;
+
+use nachtwerk_core::artifact::Blob;
+use nachtwerk_core::budget::Micros;
+use nachtwerk_core::run::{Answer, Choice, Event, Illegal, Status};
+use nachtwerk_core::text::{printable, slug, suggest};
+use nachtwerk_store::{Delivery, Feature, Filter, Scope};
+use nachtwerk_workspace::random_hex;
+
+use crate::factory::{Start, With};
+use crate::{Error, Factory, Order, Result};
+
+/// A human's reply to a question.
+#[derive(Default)]
+pub struct Reply {
+    /// `retry`, `cancel`, `approve`, `reject`, or an option's number.
+    pub choice: String,
+    pub text: String,
+    pub rounds: Option<u32>,
+    pub budget: Option<Micros>,
+}
+
+impl Factory {
+    pub(crate) async fn feature(&self, id: &str) -> Result<Feature> {
+        if let Some(feature) = self.store.feature(&printable(id)).await? {
+            return Ok(feature);
+        }
+        let all = self.store.features(Filter::All).await?;
+        Err(Error::Input(format!(
+            "there is no feature `{id}`; {}",
+            suggest(id, all.iter().map(|feature| feature.id.as_str()))
+        )))
+    }
+
+    /// Queues specs for the daemon. Returns each feature's id, and whether it is new: the same spec is queued once.
+    pub async fn submit(&self, orders: &[Order], now: bool) -> Result<Vec<(String, bool)>> {
+        let mut ids = HashMap::new();
+        for order in orders {
+            let (id, _) = self.place(order).await?;
+            if ids.insert(id.clone(), &order.spec).is_some_and(|other| *other != order.spec) {
+                return Err(Error::Input(format!(
+                    "two of these specs would both become `{id}`; rename one of the files"
+                )));
+            }
+        }
+        let mut submitted = Vec::new();
+        for order in orders {
+            // Another process may take the place between the look and the write.
+            submitted.push(loop {
+                let (id, is_free) = self.place(order).await?;
+                if !is_free || self.queue(order, &id, "", now).await? {
+                    break (id, is_free);
+                }
+            });
+        }
+        Ok(submitted)
+    }
+
+    /// The id that an order's feature has or would get, and whether that is still free.
+    async fn place(&self, order: &Order) -> Result<(String, bool)> {
+        let digest = order.spec.as_ref().map(|spec| Blob::json(spec).digest);
+        let name = format!("{}-{}", slug(&order.project.name), order.name);
+        let mut version = 1;
+        loop {
+            let id = if version == 1 { name.clone() } else { format!("{name}-v{version}") };
+            match self.store.feature(&id).await? {
+                None => return Ok((id, true)),
+                Some(other) if other.project != order.project.name || !other.queue.is_empty() => version += 1,
+                Some(same) if same.spec == digest && same.simulated == order.project.simulated => {
+                    return Ok((id, false));
+                }
+                Some(earlier) if earlier.status.has_ended() => version += 1,
+                Some(earlier) => {
+                    let fix = format!("run `nachtwerk cancel {id}` first, or rename the file if it is another feature");
+                    return Err(Error::Input(format!("`{id}` is still {} with another text; {fix}", earlier.status)));
+                }
+            }
+        }
+    }
+
+    /// Starts a run that only a worker for its own queue takes, or finds the one with this key.
+    pub async fn start_foreground(&self, order: &Order, key: Option<&str>) -> Result<String> {
+        let id = key.map_or_else(|| format!("{}-{}", order.name, random_hex(3)), str::to_owned);
+        if id.is_empty()
+            || id.len() > 100
+            || id.starts_with('-')
+            || !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
+        {
+            return Err(Error::Input(format!(
+                "the key `{id}` becomes part of a branch name; use letters, digits, `-` and `_`"
+            )));
+        }
+        if self.queue(order, &id, &id, true).await? {
+            return Ok(id);
+        }
+        let earlier = self.feature(&id).await?;
+        let differences = [
+            ("queue", earlier.queue != id),
+            ("repository", earlier.repository != order.project.remote().shown()),
+            ("spec", earlier.spec != order.spec.as_ref().map(|spec| Blob::json(spec).digest)),
+            ("graph", self.store.graph_of(&earlier.run).await? != Blob::json(&order.graph.source).digest),
+        ];
+        match differences.iter().find(|(_, differs)| *differs) {
+            Some((what, _)) => {
+                Err(Error::Input(format!("the key `{id}` belongs to a run with another {what}; choose a new key")))
+            }
+            None => Ok(id),
+        }
+    }
+
+    /// False if the id is taken.
+    async fn queue(&self, order: &Order, id: &str, queue: &str, released: bool) -> Result<bool> {
+        let feature = Feature {
+            id: id.to_owned(),
+            project: order.project.name.clone(),
+            repository: order.project.remote().shown(),
+            title: String::new(),
+            spec: None,
+            parent: None,
+            queue: queue.to_owned(),
+            run: format!("{id}#1"),
+            queued_at: self.store.now().await?,
+            simulated: order.project.simulated,
+            status: Status::Queued,
+            reason: String::new(),
+            held: !released,
+            paused: false,
+            question: None,
+            delivery: Delivery::default(),
+        };
+        match self.start(&Start::new(feature, &order.graph, order.spec.as_ref(), &order.base, released, None)?).await {
+            Err(Error::Store(nachtwerk_store::Error::Conflict)) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    pub async fn answer(&self, id: &str, reply: Reply) -> Result<()> {
+        let feature = self.feature(id).await?;
+        let question =
+            feature.question.as_ref().ok_or(Error::Illegal { feature: id.to_owned(), source: Illegal::NoQuestion })?;
+        let offer = reply.choice.parse::<usize>().ok().and_then(|number| question.options.get(number.checked_sub(1)?));
+        let choice =
+            offer.map(|offer| offer.choice).or(Choice::parse(&reply.choice.to_lowercase())).ok_or_else(|| {
+                let (count, last) = (question.options.len(), question.options.last().map(|offer| offer.choice));
+                let words = if last == Some(Choice::Reject) { "`approve`, `reject`" } else { "`retry`, `cancel`" };
+                Error::Input(format!(
+                    "`{}` is no answer; give {words} or a number from 1 to {count}, then your text",
+                    reply.choice
+                ))
+            })?;
+        let text = format!("{}\n{}", offer.map_or("", |offer| &offer.text), reply.text).trim().to_owned();
+        let answer = Answer { choice, text, rounds: reply.rounds, budget: reply.budget };
+        let with = With { blobs: &[answer.note()], ..With::default() };
+        self.record(&feature, &Event::Answered(answer), &with).await.map(drop)
+    }
+
+    /// Lets an escalated feature go on, or gives a cancelled or rejected one a new run on today's base.
+    pub async fn retry(&self, id: &str, reply: Reply, now: bool) -> Result<()> {
+        let earlier = self.feature(id).await?;
+        let refuse = |why: &str| Err(Error::Input(format!("`{id}` is {}; {why}", earlier.status)));
+        match earlier.status {
+            Status::Escalated => return self.answer(id, Reply { choice: Choice::Retry.to_string(), ..reply }).await,
+            Status::Cancelled | Status::Rejected if !earlier.queue.is_empty() => {
+                return refuse("start it again with a new --key");
+            }
+            Status::Cancelled | Status::Rejected
+                if !reply.text.is_empty() || reply.rounds.is_some() || reply.budget.is_some() =>
+            {
+                return refuse("a new run starts from the spec alone, so leave out the text, --rounds and --budget");
+            }
+            Status::Cancelled | Status::Rejected => {}
+            _ => return refuse("only an escalated, cancelled or rejected feature can be retried"),
+        }
+        let spec = self.load(earlier.spec.as_ref()).await?;
+        let order = Order::prepare(&self.config, self.config.project(Some(&earlier.project))?, spec).await?;
+        let number = earlier.run.rsplit('#').next().and_then(|number| number.parse().ok()).unwrap_or(1_u32) + 1;
+        let feature = Feature { run: format!("{id}#{number}"), queued_at: self.store.now().await?, ..earlier.clone() };
+        self.start(&Start::new(feature, &order.graph, order.spec.as_ref(), &order.base, now, Some(earlier.run))?).await
+    }
+
+    /// A running step is stopped within about a second.
+    pub async fn cancel(&self, id: &str) -> Result<()> {
+        self.record(&self.feature(id).await?, &Event::Cancelled, &With::default()).await.map(drop)
+    }
+
+    /// Returns the pauses that are in force afterwards.
+    pub async fn set_paused(&self, scope: &Scope, paused: bool) -> Result<Vec<String>> {
+        match scope {
+            Scope::Feature(id) => drop(self.feature(id).await?),
+            Scope::Project(name) if paused => drop(self.config.project(Some(name))?),
+            _ => {}
+        }
+        self.store.set_paused(scope, paused).await?;
+        Ok(self.store.pauses().await?)
+    }
+}

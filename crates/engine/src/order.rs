@@ -1,0 +1,131 @@
+//! An order: a project, a graph and a spec that are known to fit together, on a repository that answers.
+//!
+//! All bad input is refused while an order is made, before anything is written or spent.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use nachtwerk_core::Digest;
+use nachtwerk_core::artifact::{Spec, Type};
+use nachtwerk_core::graph::{Graph, Kind, Node};
+use nachtwerk_core::text::slug;
+use nachtwerk_workspace::sandbox::check_toolchains;
+
+use crate::config::{Config, Project, Secret};
+use crate::{Error, Result, graphs, text_file};
+
+#[derive(Clone)]
+pub struct Order {
+    pub project: Arc<Project>,
+    pub graph: Arc<Graph>,
+    pub spec: Option<Spec>,
+    /// The spec's name, or else the graph's, as it can stand in a branch name.
+    pub name: String,
+    pub(crate) base: String,
+}
+
+/// What a spec is called: its file's name, or its folder's where all such files are named alike.
+fn name_of(path: &Path) -> String {
+    let path = std::path::absolute(path).unwrap_or(path.to_owned());
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    let is_generic = ["spec", "requirements", "readme", "index"].contains(&stem.to_lowercase().as_str());
+    let folder = path.parent().and_then(Path::file_name).filter(|_| is_generic);
+    folder.map_or(stem, |folder| folder.to_string_lossy()).into_owned()
+}
+
+pub fn read_spec(path: &Path) -> Result<Spec> {
+    let read = nachtwerk_formats::spec::read(&text_file::read(path)?, &name_of(path));
+    read.map_err(|error| Error::Input(format!("{}: {error}", path.display())))
+}
+
+impl Order {
+    pub async fn new(config: &Config, project: Project, spec: Option<&Path>) -> Result<Self> {
+        let read = spec.map(read_spec).transpose()?;
+        let order = Self::prepare(config, project, read).await?;
+        Ok(spec.map_or(order.clone(), |path| order.named(path)))
+    }
+
+    /// One order for each spec, or none if any is wrong.
+    pub async fn for_specs(config: &Config, project: Project, paths: &[PathBuf]) -> Result<Vec<Self>> {
+        let specs = paths.iter().map(|path| read_spec(path)).collect::<Result<Vec<_>>>()?;
+        let first = Self::prepare(config, project, specs.first().cloned()).await?;
+        Ok(specs
+            .into_iter()
+            .zip(paths)
+            .map(|(spec, path)| Self { spec: Some(spec), ..first.clone() }.named(path))
+            .collect())
+    }
+
+    pub(crate) async fn prepare(config: &Config, project: Project, spec: Option<Spec>) -> Result<Self> {
+        let graph = project.load_graph()?;
+        project.check(config, &graph)?;
+        let required = |ty| {
+            graph.nodes.iter().flat_map(|node| node.inputs(ty)).any(|input| input.from.is_none() && !input.optional)
+        };
+        let validates = graph.nodes.iter().flat_map(|node| &node.gives).any(Type::needs_spec);
+        if spec.is_none() && (required(&Type::Spec) || validates) {
+            return Err(Error::Input(format!("the graph `{}` takes a spec; give one with --spec", graph.name)));
+        }
+        if let Some(ty) = graph.takes.iter().find(|ty| **ty != Type::Spec && required(ty)) {
+            let fix = format!("a run can be given only a spec; write `{ty}?` to make it optional");
+            return Err(Error::Input(format!("the graph `{}` takes `{ty}`, but {fix}", graph.name)));
+        }
+        let (base, _) = project.remote().head().await?;
+        Ok(Self { project: Arc::new(project), name: slug_or(&graph.name, "run"), graph: Arc::new(graph), spec, base })
+    }
+
+    fn named(self, spec: &Path) -> Self {
+        let name = name_of(spec);
+        // A name in another script leaves no slug, and must still differ from the next one's.
+        Self { name: slug_or(&name, &Digest::of(&name).short()[..8]), ..self }
+    }
+}
+
+fn slug_or(name: &str, otherwise: &str) -> String {
+    Some(slug(name)).filter(|slug| !slug.is_empty()).unwrap_or(otherwise.to_owned())
+}
+
+impl Project {
+    pub fn load_graph(&self) -> Result<Graph> {
+        graphs::load(self.graph.as_deref().unwrap_or("factory"), &self.folder)
+    }
+
+    /// Refuses a project that cannot run `graph`, or not safely.
+    pub fn check(&self, config: &Config, graph: &Graph) -> Result<()> {
+        self.check_toolchains(config)?;
+        let has_no_holdout =
+            |node: &&Node| matches!(node.kind, Kind::Verify) && node.inputs(&Type::Holdout).next().is_none();
+        match graph.nodes.iter().find(has_no_holdout).filter(|_| self.checks.is_empty()) {
+            None => Ok(()),
+            Some(node) => Err(Error::Input(format!(
+                "`{}` would have nothing to verify in `{}`; name the project's tests with `checks` or --check",
+                node.name, self.name
+            ))),
+        }
+    }
+
+    pub(crate) fn check_toolchains(&self, config: &Config) -> Result<()> {
+        let home = &config.home;
+        let secrets = config
+            .providers
+            .values()
+            .map(|provider| provider.key())
+            .chain([config.database.as_ref(), config.webhook.as_ref()]);
+        let files = secrets.chain([self.github_secret()]).filter_map(|secret| match secret {
+            Some(Secret::File(path)) => Some(path.as_path()),
+            _ => None,
+        });
+        let hidden: Vec<_> =
+            [&home.config, &home.state, &home.cache].map(|folder| folder.as_path()).into_iter().chain(files).collect();
+        Ok(check_toolchains(&self.environment().toolchains, &hidden)?)
+    }
+
+    /// Refuses to work without the keys that `graph` will need. Whoever only queues a spec needs none.
+    pub fn check_credentials(&self, config: &Config, graph: &Graph) -> Result<()> {
+        graph.nodes.iter().try_for_each(|node| match &node.kind {
+            Kind::Agent { role, .. } => config.model(self, role).map(drop),
+            Kind::Deliver { .. } => self.github().map(drop),
+            _ => Ok(()),
+        })
+    }
+}

@@ -1,0 +1,45 @@
+//! A `deliver` step: pushes the verified commit and opens its pull request. Both are safe to repeat.
+
+use nachtwerk_connectors::Error as Failure;
+use nachtwerk_connectors::github::NewPullRequest;
+use nachtwerk_core::artifact::{TestReport, Type};
+use nachtwerk_core::run::{Halt, Stop};
+use nachtwerk_core::text::line;
+use nachtwerk_store::Delivery;
+
+use super::{Made, Step, pull_request};
+
+pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
+    let refuse = |why: &str| Halt::Stop(Stop::Failed(why.to_owned()));
+    // The graph's proofs promise this. It is looked at again because it is what the product is for.
+    let reports = step.inputs::<TestReport>(Type::TestReport).await?;
+    let report = reports.iter().find(|report| report.passed && report.commit == step.commit);
+    let report = report.ok_or_else(|| refuse("No verification has passed on this commit."))?;
+    let changed = step.workspace.changed(&step.workspace.base(), &step.commit).await?;
+    if changed.is_empty() {
+        return Err(refuse("The result is the same as base, so there is nothing to deliver."));
+    }
+    let (github, branch) = (step.project.github()?, format!("nachtwerk/{}", step.feature.id));
+    step.workspace.push(&step.commit, &branch).await?;
+    let mut delivery = Delivery { commit: Some(step.commit.clone()), branch: Some(branch.clone()), pull_request: None };
+    let mut log = format!("Pushed {} to {branch}.\n", step.commit);
+
+    if let Some(github) = github {
+        let base = step.project.remote().head().await?.1;
+        let base =
+            base.ok_or_else(|| Halt::environment("The repository has no default branch; set `base` in the project."))?;
+        let (reviews, notes) = (step.inputs(Type::Review).await?, step.inputs(Type::Note).await?);
+        let body = pull_request::body(&step.feature, step.spec.as_ref(), report, &changed, &reviews, &notes);
+        let new = NewPullRequest { title: &line(&step.feature.title, 200), head: &branch, base: &base, body: &body };
+        let url = github.pull_request(&new).await.map_err(|failure| match failure {
+            Failure::Passing { cause, pause } => Halt::Fault { cause, wait: pause.unwrap_or_default().as_secs() },
+            Failure::Lasting(cause) => {
+                Halt::environment(format!("{branch} is pushed, but has no pull request. {cause}"))
+            }
+        })?;
+        log += &format!("The pull request is {url}.\n");
+        delivery.pull_request = Some(url);
+    }
+    let summary = delivery.pull_request.clone().unwrap_or(branch);
+    Ok(Made { delivery, ..Made::new(None, summary, Vec::new(), log) })
+}

@@ -1,0 +1,108 @@
+//! A step's inputs, as files and as an agent's first message. Both hold what its node takes and nothing more.
+
+use nachtwerk_core::artifact::{BuildResult, Holdout, Spec, Type};
+use nachtwerk_core::text::{clip, fenced};
+use nachtwerk_workspace::Scratch;
+use nachtwerk_workspace::sandbox::IN;
+use serde_json::{Value, json};
+
+use super::Step;
+use crate::Result;
+
+/// A longer input is cut in the message, and read from its file.
+const MAX_QUOTE: usize = 100_000;
+
+pub(super) struct Inputs {
+    pub folder: Scratch,
+    /// The name and text of each file that a model should be shown.
+    quotes: Vec<(String, String)>,
+}
+
+impl Inputs {
+    fn add(&mut self, file: String, text: String) -> Result<()> {
+        self.folder.write(&file, &text, 0o755)?;
+        self.quotes.push((file, text));
+        Ok(())
+    }
+}
+
+impl Step {
+    /// With `diffs`, each build comes as its changes against its base.
+    pub(super) async fn lay_out_inputs(&self, diffs: bool) -> Result<Inputs> {
+        let store = &self.factory.store;
+        let mut inputs = Inputs { folder: self.workspace.site().scratch()?, quotes: Vec::new() };
+        for input in &self.task.inputs {
+            let (name, digest) = (&input.name, &input.digest);
+            match input.ty {
+                Type::Spec => {
+                    let spec: Spec = store.artifact(digest).await?;
+                    inputs.add(format!("{name}.md"), spec.text)?;
+                    inputs.add(
+                        format!("{name}.json"),
+                        json!({ "title": spec.title, "criteria": spec.criteria }).to_string(),
+                    )?;
+                }
+                Type::Note => inputs.add(format!("{name}.md"), store.artifact(digest).await?)?,
+                Type::Holdout => {
+                    for file in store.artifact::<Holdout>(digest).await?.files {
+                        inputs.add(format!("{name}/{}", file.path), file.content)?;
+                    }
+                }
+                Type::BuildResult => {
+                    let build: BuildResult = store.artifact(digest).await?;
+                    inputs.add(
+                        format!("{name}.json"),
+                        json!({ "commit": build.commit, "base": build.base }).to_string(),
+                    )?;
+                    if diffs && build.base == self.workspace.base() {
+                        self.restore(Some(build.clone())).await?;
+                        let diff = self.workspace.diff(&build.base, &build.commit, false).await?;
+                        inputs.add(format!("{name}.diff"), String::from_utf8_lossy(&diff).into_owned())?;
+                    }
+                }
+                _ => inputs.add(format!("{name}.json"), format!("{:#}", store.artifact::<Value>(digest).await?))?,
+            }
+        }
+        if !self.task.answers.is_empty() {
+            inputs.folder.write("answers.md", self.task.answers.join("\n\n"), 0o644)?;
+        }
+        Ok(inputs)
+    }
+
+    /// What stays the same between a feature's steps comes first, so that a provider can cache it.
+    pub(super) fn message(&self, inputs: &Inputs) -> String {
+        let project = &self.project;
+        let mut message = format!("# Project {}\n", project.name);
+        let facts = [
+            ("Client", project.client.as_slice()),
+            ("Goals", &project.goals),
+            ("Exclusions", &project.exclusions),
+            ("Set-up (already done)", project.setup.as_slice()),
+            ("Build", project.build.as_slice()),
+            ("Checks", &project.checks),
+            ("Server (on $PORT)", project.serve.as_slice()),
+            (
+                "Set-up of the holdouts' sandbox",
+                if self.node().private { project.holdout_setup.as_slice() } else { &[] },
+            ),
+        ];
+        for (heading, items) in facts.iter().filter(|(_, items)| !items.is_empty()) {
+            message += &format!("\n{heading}:\n- {}\n", items.join("\n- "));
+        }
+        for (file, text) in &inputs.quotes {
+            message += &format!("\n# Input {IN}/{file}\n\n{}\n", fenced(&clip(text, MAX_QUOTE)));
+        }
+        if !self.task.answers.is_empty() {
+            message +=
+                &format!("\n# Answers from a human\n\nThese are binding.\n\n{}\n", self.task.answers.join("\n\n"));
+        }
+        message += &format!(
+            "\n# This step\n\nFeature {}, node {}, round {}.\n",
+            self.feature.id, self.task.node, self.task.round
+        );
+        if self.node().is_builder() && self.commit != self.workspace.base() {
+            message += "The project's folder holds earlier work on this feature; `git diff base` shows it.\n";
+        }
+        message
+    }
+}

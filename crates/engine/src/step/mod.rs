@@ -1,0 +1,231 @@
+//! Runs one step: lays out its workspace, hands it to its node's kind, and turns the result into artifacts.
+//!
+//! Nothing is recorded here. A step can be dropped at any moment and run again by any worker.
+
+mod agent;
+mod command;
+mod deliver;
+mod inputs;
+mod pull_request;
+
+use std::sync::Arc;
+
+use nachtwerk_agents::Refusal;
+use nachtwerk_core::artifact::{self, Blob, BuildResult, Holdout, Spec, Type, Valid};
+use nachtwerk_core::budget::Limits;
+use nachtwerk_core::graph::{Graph, Kind, Node, NodeId, Outcome};
+use nachtwerk_core::run::{Finish, Halt, StepEnd, Task};
+use nachtwerk_core::text::{clip, line};
+use nachtwerk_store::{Delivery, Feature, Lease};
+use nachtwerk_verify::{Commands, Verifier};
+use nachtwerk_workspace::{Commit, Environment, Mirror, Workspace};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use crate::config::Project;
+use crate::{Factory, Result, Worker};
+
+/// How a step ended, with all that must be recorded.
+pub(crate) struct Done {
+    pub end: StepEnd,
+    pub blobs: Vec<Blob>,
+    pub log: String,
+    pub delivery: Delivery,
+    pub is_private: bool,
+}
+
+impl From<Halt> for Done {
+    fn from(halt: Halt) -> Self {
+        let end = StepEnd::Halted { halt, snapshot: None };
+        Self { end, blobs: Vec::new(), log: String::new(), delivery: Delivery::default(), is_private: false }
+    }
+}
+
+/// What a node's kind made.
+struct Made {
+    result: std::result::Result<Finish, Halt>,
+    blobs: Vec<Blob>,
+    /// For a builder, with its changes if there are any.
+    build: Option<Option<Commit>>,
+    log: String,
+    delivery: Delivery,
+}
+
+impl Made {
+    /// `outcome` is the kind's own, if it has one; an artifact's verdict comes after it.
+    fn new(outcome: Option<Outcome>, mut summary: String, artifacts: Vec<(Type, Valid)>, log: String) -> Self {
+        let mut finish = Finish { outcomes: outcome.into_iter().collect(), ..Finish::default() };
+        let mut blobs = Vec::new();
+        for (ty, valid) in artifacts {
+            finish.outcomes.extend(valid.outcome.filter(|_| outcome != Some(Outcome::Failed)));
+            finish.artifacts.insert(ty, valid.blob.digest.clone());
+            summary += &valid.summary;
+            blobs.push(valid.blob);
+        }
+        if finish.outcomes.is_empty() {
+            finish.outcomes.push(Outcome::Done);
+        }
+        finish.summary = clip(&summary, 2000);
+        Self { result: Ok(finish), blobs, build: None, log, delivery: Delivery::default() }
+    }
+}
+
+struct Step {
+    factory: Arc<Factory>,
+    lease: Arc<Lease>,
+    feature: Feature,
+    task: Task,
+    graph: Arc<Graph>,
+    id: NodeId,
+    project: Arc<Project>,
+    environment: Environment,
+    commands: Commands,
+    limits: Limits,
+    spec: Option<Spec>,
+    workspace: Arc<Workspace>,
+    /// Where the step starts.
+    commit: String,
+}
+
+pub(crate) async fn execute(worker: &Worker, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {
+    // While this is held, the run's workspace is not swept away.
+    let _live = worker.factory.live(&feature.run);
+    let step = match Step::prepare(worker, feature, task, lease).await {
+        Ok(step) => Arc::new(step),
+        Err(error) => return Halt::from(error).into(),
+    };
+    let made = match &step.node().kind {
+        Kind::Agent { role, prompt } => agent::run(&step, role, prompt, worker.backoff() / 2).await,
+        Kind::Command { run } => command::run(&step, run).await,
+        Kind::Verify => step.verify().await,
+        Kind::Deliver { .. } => deliver::run(&step).await,
+        Kind::Loop { .. } | Kind::Subagent { .. } | Kind::Approval { .. } => {
+            unreachable!("the state machine starts no step for these")
+        }
+    };
+    Done { is_private: step.node().private, ..made.map_or_else(Done::from, |made| step.conclude(made)) }
+}
+
+impl Step {
+    async fn prepare(worker: &Worker, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Result<Self> {
+        let factory = &worker.factory;
+        let (graph, project) = (factory.graph(&feature.run).await?, worker.project(feature)?);
+        let id =
+            graph.id(&task.node).ok_or_else(|| nachtwerk_store::Error::Corrupt(format!("no node `{}`", task.node)))?;
+        let start: Option<BuildResult> = factory.load(task.start.as_ref()).await?;
+        let base = start.as_ref().map_or(&task.base, |build| &build.base);
+        let workspace = {
+            let live = factory.live(&feature.run);
+            let mut kept = live.workspace.lock().await;
+            match kept.as_ref().filter(|workspace| workspace.base() == *base) {
+                Some(workspace) => workspace.clone(),
+                None => kept.insert(Workspace::open(Mirror::new(&worker.site, project.remote()), base).await?).clone(),
+            }
+        };
+        let step = Self {
+            commit: start.as_ref().map_or(base, |build| &build.commit).clone(),
+            limits: graph.nodes[id].limits.over(project.step_limits()),
+            environment: project.environment(),
+            commands: project.commands(),
+            spec: factory.load(task.spec.as_ref()).await?,
+            factory: factory.clone(),
+            lease: lease.clone(),
+            feature: feature.clone(),
+            task: task.clone(),
+            graph,
+            id,
+            project,
+            workspace,
+        };
+        step.restore(start).await?;
+        Ok(step)
+    }
+
+    /// Brings a build's commits from the store into the workspace, unless they were made there.
+    async fn restore(&self, mut build: Option<BuildResult>) -> Result<()> {
+        let mut packs = Vec::new();
+        while let Some(missing) = build {
+            if self.workspace.has(&missing.commit).await? {
+                break;
+            }
+            packs.extend(missing.pack);
+            build = self.factory.load(missing.parent.as_ref()).await?;
+        }
+        for pack in packs.iter().rev() {
+            self.workspace.import(self.factory.store.blob(pack).await?).await?;
+        }
+        Ok(())
+    }
+
+    fn node(&self) -> &Node {
+        &self.graph.nodes[self.id]
+    }
+
+    /// The step's inputs of one type.
+    async fn inputs<T: DeserializeOwned>(&self, ty: Type) -> Result<Vec<T>> {
+        let mut found = Vec::new();
+        for input in self.task.inputs.iter().filter(|input| input.ty == ty) {
+            found.push(self.factory.store.artifact(&input.digest).await?);
+        }
+        Ok(found)
+    }
+
+    /// The daemon's words alone, so that a builder cannot speak to a reviewer through them.
+    fn commit_message(&self) -> String {
+        let Task { node, round, .. } = &self.task;
+        format!("{}\n\nFeature {}, node {node}, round {round}.\n", line(&self.feature.title, 100), self.feature.id)
+    }
+
+    fn verifier(&self) -> Verifier<'_> {
+        let deadline = Instant::now() + self.limits.time;
+        Verifier { workspace: &self.workspace, environment: &self.environment, commands: &self.commands, deadline }
+    }
+
+    async fn verify(&self) -> std::result::Result<Made, Halt> {
+        let holdouts = self.inputs::<Holdout>(Type::Holdout).await?;
+        let (report, log) = self.verifier().verify(&self.commit, &holdouts).await?;
+        let outcome = if report.passed { Outcome::Passed } else { Outcome::Failed };
+        let valid = Valid { blob: Blob::json(&report), outcome: None, summary: report.summary() };
+        Ok(Made::new(Some(outcome), String::new(), vec![(Type::TestReport, valid)], log))
+    }
+
+    /// The validation that an agent's and a command's artifacts both meet.
+    async fn validate(&self, ty: &Type, value: &Value) -> std::result::Result<Valid, Refusal> {
+        let valid = artifact::validate(ty, value, self.spec.as_ref(), &self.graph.schemas).map_err(Refusal::Invalid)?;
+        if let (Type::Holdout, Ok(holdout)) = (ty, serde_json::from_slice(&valid.blob.bytes)) {
+            let wrong = self.verifier().prove_red(&holdout).await?;
+            if !wrong.is_empty() {
+                return Err(Refusal::Invalid(format!("`holdout` is not valid:\n- {}", wrong.join("\n- "))));
+            }
+        }
+        Ok(valid)
+    }
+
+    /// Adds a builder's commit: as its `build_result`, or as the snapshot that its next attempt starts from.
+    fn conclude(&self, made: Made) -> Done {
+        let Made { result, mut blobs, build, log, mut delivery } = made;
+        let build = build.map(|commit| {
+            if let (None, Some(unchanged)) = (&commit, &self.task.start) {
+                return unchanged.clone();
+            }
+            let (commit, pack) =
+                commit.map_or((self.commit.clone(), None), |commit| (commit.id, Some(Blob::new(commit.pack))));
+            delivery.commit = Some(commit.clone());
+            let (base, parent) = (self.workspace.base(), self.task.start.clone());
+            let build =
+                Blob::json(&BuildResult { commit, base, pack: pack.as_ref().map(|pack| pack.digest.clone()), parent });
+            let digest = build.digest.clone();
+            blobs.extend(pack.into_iter().chain([build]));
+            digest
+        });
+        let end = match result {
+            Ok(mut finish) => {
+                finish.artifacts.extend(build.map(|digest| (Type::BuildResult, digest)));
+                StepEnd::Finished(finish)
+            }
+            Err(halt) => StepEnd::Halted { halt, snapshot: build },
+        };
+        Done { end, blobs, log, delivery, is_private: false }
+    }
+}

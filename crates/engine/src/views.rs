@@ -1,0 +1,300 @@
+//! What an operator can see. These types are the `--json` output, so keys are only ever added.
+//!
+//! Words of a node that saw a holdout appear only in [`Detail`], and in logs and artifacts that are asked for.
+
+use std::collections::{BTreeMap, HashMap};
+
+use jiff::Timestamp;
+use nachtwerk_core::artifact::{Criterion, Spec, TestReport, Type, Word};
+use nachtwerk_core::budget::dollars;
+use nachtwerk_core::run::{Answer, Question, Status, StepEnd};
+use nachtwerk_core::text::suggest;
+use nachtwerk_store::{CostRow, Feature, Filter, Step};
+use nachtwerk_verify::HOLDOUT_PART;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::{Error, Factory, Result, takt};
+
+#[derive(Debug, Serialize)]
+pub struct Summary {
+    pub id: String,
+    pub project: String,
+    pub title: String,
+    pub status: Status,
+    pub simulated: bool,
+    pub paused: bool,
+    /// Started by `run`, so no daemon takes it.
+    pub foreground: bool,
+    pub parent: Option<String>,
+    /// Why it was rejected or split.
+    pub reason: Option<String>,
+    /// When it will be released, if it waits for its takt.
+    pub takt: Option<Timestamp>,
+    pub question: Option<Question>,
+    pub branch: Option<String>,
+    pub commit: Option<String>,
+    pub pull_request: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Detail {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub criteria: Vec<CriterionView>,
+    pub steps: Vec<StepView>,
+    pub escalations: Vec<EscalationView>,
+    pub parts: Vec<Summary>,
+    pub cost: Total,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CriterionView {
+    #[serde(flatten)]
+    pub criterion: Criterion,
+    /// From the newest verification.
+    pub result: Option<Word>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepView {
+    pub id: i64,
+    pub run: String,
+    pub node: String,
+    pub round: u32,
+    pub attempt: u32,
+    pub outcome: &'static str,
+    pub summary: String,
+    pub started_at: Option<Timestamp>,
+    pub milliseconds: Option<i64>,
+    pub takes: Vec<String>,
+    pub gives: Vec<Type>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub log: Option<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct EscalationView {
+    pub asked_at: Timestamp,
+    pub question: Question,
+    pub answer: Option<Answer>,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Total {
+    pub calls: u64,
+    /// Calls to a model without a price. `dollars` leaves them out.
+    pub unpriced_calls: u64,
+    pub input_tokens: u64,
+    pub output_tokens: u64,
+    pub cache_read_tokens: u64,
+    pub cache_write_tokens: u64,
+    /// None if no call had a price.
+    pub dollars: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct CostLine {
+    pub project: String,
+    pub feature: String,
+    pub simulated: bool,
+    /// Node and model are told apart only within one feature.
+    pub node: Option<String>,
+    pub model: Option<String>,
+    #[serde(flatten)]
+    pub total: Total,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Costs {
+    pub lines: Vec<CostLine>,
+    pub real: Total,
+    pub simulated: Total,
+}
+
+pub(crate) fn timestamp(millis: i64) -> Timestamp {
+    Timestamp::from_millisecond(millis).unwrap_or_default()
+}
+
+fn total<'a>(rows: impl IntoIterator<Item = &'a CostRow>) -> Total {
+    let (mut total, mut cost) = (Total::default(), 0);
+    for row in rows {
+        total.calls += row.calls;
+        total.unpriced_calls += row.unpriced;
+        total.input_tokens += row.usage.input;
+        total.output_tokens += row.usage.output;
+        total.cache_read_tokens += row.usage.cache_read;
+        total.cache_write_tokens += row.usage.cache_write;
+        cost += row.cost;
+    }
+    Total { dollars: (total.calls == 0 || total.unpriced_calls < total.calls).then(|| dollars(cost)), ..total }
+}
+
+fn artifacts(step: &Step) -> Option<&BTreeMap<Type, nachtwerk_core::Digest>> {
+    if let Some(StepEnd::Finished(finish)) = &step.result { Some(&finish.artifacts) } else { None }
+}
+
+fn step_view(step: &Step) -> StepView {
+    let unfinished = match (step.running, step.open) {
+        (true, _) => "running",
+        (_, true) => "queued",
+        _ => "cancelled",
+    };
+    let (outcome, summary) = step.result.as_ref().map_or((unfinished, ""), StepEnd::describe);
+    StepView {
+        id: step.id,
+        run: step.run.clone(),
+        node: step.task.node.clone(),
+        round: step.task.round,
+        attempt: step.task.attempt,
+        outcome,
+        summary: summary.to_owned(),
+        started_at: step.started_at.map(timestamp),
+        milliseconds: step.started_at.zip(step.ended_at).map(|(start, end)| end - start),
+        takes: step.task.inputs.iter().map(|input| input.name.clone()).collect(),
+        gives: artifacts(step).into_iter().flat_map(BTreeMap::keys).cloned().collect(),
+        log: None,
+    }
+}
+
+impl Factory {
+    fn summaries(&self, features: Vec<Feature>) -> Vec<Summary> {
+        let mut takts = HashMap::new();
+        let mut due = |feature: &Feature| {
+            let load = || self.config.project(Some(&feature.project)).ok()?.takt().ok();
+            takt::due(takts.entry(feature.project.clone()).or_insert_with(load).as_ref()?, feature.queued_at)
+        };
+        let summary = |feature: Feature| Summary {
+            takt: if feature.held { due(&feature) } else { None },
+            paused: feature.paused && !feature.status.has_ended(),
+            foreground: !feature.queue.is_empty(),
+            question: feature.question.as_ref().map(Question::public),
+            reason: Some(feature.reason).filter(|reason| !reason.is_empty()),
+            id: feature.id,
+            project: feature.project,
+            title: feature.title,
+            status: feature.status,
+            simulated: feature.simulated,
+            parent: feature.parent,
+            branch: feature.delivery.branch,
+            commit: feature.delivery.commit,
+            pull_request: feature.delivery.pull_request,
+        };
+        features.into_iter().map(summary).collect()
+    }
+
+    pub async fn status(&self, project: Option<&str>) -> Result<Vec<Summary>> {
+        let features = self.store.features(project.map_or(Filter::All, Filter::Project)).await?;
+        if features.is_empty() && project.is_some() {
+            self.config.project(project)?;
+        }
+        Ok(self.summaries(features))
+    }
+
+    pub async fn summary(&self, id: &str) -> Result<Summary> {
+        Ok(self.summaries(vec![self.feature(id).await?]).remove(0))
+    }
+
+    /// The features that `id` was split into.
+    pub async fn parts_of(&self, id: &str) -> Result<Vec<Summary>> {
+        Ok(self.summaries(self.store.features(Filter::PartsOf(id)).await?))
+    }
+
+    pub async fn pauses(&self) -> Result<Vec<String>> {
+        Ok(self.store.pauses().await?)
+    }
+
+    pub async fn show(&self, id: &str) -> Result<Detail> {
+        let feature = self.feature(id).await?;
+        let steps = self.store.steps(id).await?;
+        let current = steps.iter().rev().filter(|step| step.run == feature.run);
+        let mut results = HashMap::new();
+        if let Some(digest) = current.filter_map(artifacts).find_map(|given| given.get(&Type::TestReport)) {
+            results.extend(
+                self.store.artifact::<TestReport>(digest).await?.criteria.into_iter().map(|c| (c.id, c.result)),
+            );
+        }
+        let criteria = self.load::<Spec>(feature.spec.as_ref()).await?.map(|spec| spec.criteria).unwrap_or_default();
+        let escalations = self.store.escalations(&feature.run).await?.into_iter();
+        Ok(Detail {
+            criteria: criteria
+                .into_iter()
+                .map(|criterion| CriterionView { result: results.remove(&criterion.id), criterion })
+                .collect(),
+            steps: steps.iter().map(step_view).collect(),
+            escalations: escalations
+                .map(|e| EscalationView { asked_at: timestamp(e.asked_at), question: e.question, answer: e.answer })
+                .collect(),
+            parts: self.parts_of(id).await?,
+            cost: total(&self.store.costs(Some(id)).await?),
+            summary: Summary { question: feature.question.clone(), ..self.summaries(vec![feature]).remove(0) },
+        })
+    }
+
+    /// The newest artifact called `name`: `spec`, or `node.type`.
+    pub async fn artifact(&self, id: &str, name: &str) -> Result<Value> {
+        let mut named = BTreeMap::from_iter(self.feature(id).await?.spec.map(|digest| ("spec".to_owned(), digest)));
+        for step in self.store.steps(id).await? {
+            named.extend(
+                artifacts(&step)
+                    .into_iter()
+                    .flatten()
+                    .map(|(ty, digest)| (format!("{}.{ty}", step.task.node), digest.clone())),
+            );
+        }
+        let missing = || {
+            Error::Input(format!(
+                "`{id}` has no artifact `{name}`; {}",
+                suggest(name, named.keys().map(String::as_str))
+            ))
+        };
+        Ok(self.store.artifact(named.get(name).ok_or_else(missing)?).await?)
+    }
+
+    /// The steps with their logs. What may quote holdouts is left out unless it is asked for.
+    pub async fn logs(&self, id: &str, node: Option<&str>, holdouts: bool) -> Result<Vec<StepView>> {
+        const HIDDEN: &str = "[what follows may quote holdouts; add --holdouts to see it]\n";
+        let current = self.graph(&self.feature(id).await?.run).await?;
+        if let Some(node) = node.filter(|node| current.id(node).is_none()) {
+            let fix = suggest(node, current.nodes.iter().map(|node| node.name.as_str()));
+            return Err(Error::Input(format!("`{id}` has no node `{node}`; {fix}")));
+        }
+        let mut views = Vec::new();
+        for step in self.store.steps(id).await?.iter().filter(|step| node.is_none_or(|node| step.task.node == node)) {
+            let graph = self.graph(&step.run).await?;
+            let (mut view, mut log) = (step_view(step), self.store.log(step.id).await?);
+            let is_private = graph.id(&view.node).is_none_or(|node| graph.nodes[node].private);
+            if let Some(start) = if is_private { Some(0) } else { log.find(HOLDOUT_PART) }.filter(|_| !holdouts) {
+                log.replace_range(start.., HIDDEN);
+                view.summary.retain(|_| !is_private);
+            }
+            views.push(StepView { log: Some(log), ..view });
+        }
+        Ok(views)
+    }
+
+    /// A line for each feature, or for each node of one feature. Simulated and real money are never added up.
+    pub async fn costs(&self, feature: Option<&str>, project: Option<&str>) -> Result<Costs> {
+        if let Some(id) = feature {
+            self.feature(id).await?;
+        }
+        let mut rows = self.store.costs(feature).await?;
+        rows.retain(|row| project.is_none_or(|project| row.project == project));
+        if rows.is_empty() && project.is_some() {
+            self.config.project(project)?;
+        }
+        let line = |rows: &[CostRow]| CostLine {
+            project: rows[0].project.clone(),
+            feature: rows[0].feature.clone(),
+            simulated: rows[0].simulated,
+            node: feature.map(|_| rows[0].node.clone()),
+            model: feature.map(|_| rows[0].model.clone()),
+            total: total(rows),
+        };
+        Ok(Costs {
+            lines: rows.chunk_by(|a, b| feature.is_none() && a.feature == b.feature).map(line).collect(),
+            real: total(rows.iter().filter(|row| !row.simulated)),
+            simulated: total(rows.iter().filter(|row| row.simulated)),
+        })
+    }
+}

@@ -1,0 +1,279 @@
+//! The worker: claims steps, keeps their leases, and records how they end. The daemon and `run` are both this.
+//!
+//! It holds nothing that a restart needs. No error of one step, project or record stops it.
+
+use std::collections::{BTreeMap, HashMap};
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use nachtwerk_core::run::{Event, Halt, MAX_FAULTS, Status, StepEnd, Task};
+use nachtwerk_core::text::line;
+use nachtwerk_store::{Error as StoreError, Feature, LEASE, Lease};
+use nachtwerk_workspace::{Site, sandbox};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
+use tracing::Instrument;
+
+use crate::config::Project;
+use crate::factory::With;
+use crate::step::{self, Done};
+use crate::{Error, Factory, Result};
+
+/// How soon the work of other processes is noticed.
+const POLL: Duration = Duration::from_millis(500);
+const RENEWAL: Duration = Duration::from_secs(15);
+const CONCURRENCY: usize = 2;
+
+/// Which steps a worker takes, and for how long.
+pub enum Shift {
+    /// All projects' steps, until it is stopped.
+    Daemon,
+    /// All projects' steps, until none is left.
+    Once,
+    /// The steps of one `run`, until none is left.
+    Foreground { feature: String, project: Arc<Project> },
+}
+
+pub struct Worker {
+    pub(crate) factory: Arc<Factory>,
+    pub(crate) site: Arc<Site>,
+    shift: Shift,
+    /// Once cancelled, no step is started, and the worker returns when the running ones have ended.
+    pub drain: CancellationToken,
+    /// Once cancelled, running steps are killed and given back.
+    pub abort: CancellationToken,
+    /// What is running, for a display.
+    pub running: watch::Sender<BTreeMap<i64, String>>,
+}
+
+/// Says each lasting trouble once, not on every poll.
+#[derive(Default)]
+struct Troubles(HashMap<String, (String, Instant)>);
+
+impl Troubles {
+    fn note<T>(&mut self, about: &str, result: Result<T>) -> Option<T> {
+        match result {
+            Ok(value) => {
+                self.0.remove(about);
+                Some(value)
+            }
+            Err(error) => {
+                let text = error.to_string();
+                if self.0.insert(about.to_owned(), (text.clone(), Instant::now())).is_none_or(|(said, _)| said != text)
+                {
+                    tracing::error!("{about}: {text}");
+                }
+                None
+            }
+        }
+    }
+
+    fn failed_within(&self, about: &str, time: Duration) -> bool {
+        self.0.get(about).is_some_and(|(_, at)| at.elapsed() < time)
+    }
+}
+
+impl Worker {
+    /// Proves the sandbox, and frees the steps of workers that died on this machine.
+    pub async fn prepare(factory: &Factory) -> Result<Arc<Site>> {
+        let site = Site::open(&factory.config.home.cache)?;
+        sandbox::probe(&site).await?;
+        free_abandoned(factory, &site).await?;
+        Ok(site)
+    }
+
+    pub fn new(factory: Arc<Factory>, site: Arc<Site>, shift: Shift) -> Arc<Self> {
+        let abort = CancellationToken::new();
+        Arc::new(Self { factory, site, shift, drain: abort.child_token(), abort, running: watch::Sender::default() })
+    }
+
+    /// The pause after a first fault. Someone who watches a run wants to hear of a lasting one sooner.
+    pub(crate) fn backoff(&self) -> Duration {
+        let usual = if matches!(self.shift, Shift::Foreground { .. }) { 2 } else { 30 };
+        self.factory.config.backoff.map_or(Duration::from_secs(usual), |time| time.0)
+    }
+
+    pub(crate) fn project(&self, feature: &Feature) -> Result<Arc<Project>> {
+        if let Shift::Foreground { project, .. } = &self.shift {
+            return Ok(project.clone());
+        }
+        let project = self.factory.config.project(Some(&feature.project))?;
+        project.check_toolchains(&self.factory.config)?;
+        if project.simulated != feature.simulated || project.remote().shown() != feature.repository {
+            let was = format!("it was queued for {} with `simulated = {}`", feature.repository, feature.simulated);
+            return Err(Error::Input(format!(
+                "the project has changed since {was}; change it back, or submit the spec anew"
+            )));
+        }
+        Ok(Arc::new(project))
+    }
+
+    pub async fn work(self: &Arc<Self>) {
+        let mut troubles = Troubles::default();
+        if matches!(self.shift, Shift::Once) {
+            self.beat(&mut troubles).await;
+        }
+        // Apart from the steps, since a remote or a webhook that hangs must not hold them up.
+        let stop = CancellationToken::new();
+        let keep_beat = async {
+            while matches!(self.shift, Shift::Daemon) {
+                self.beat(&mut troubles).await;
+                sleep(POLL * 2).await;
+            }
+        };
+        let send_notices = async {
+            let mut troubles = Troubles::default();
+            loop {
+                let is_last = stop.is_cancelled();
+                troubles.note("notices", self.factory.send_notices(self.backoff()).await);
+                if is_last {
+                    break;
+                }
+                stop.run_until_cancelled(sleep(POLL * 2)).await;
+            }
+        };
+        let run_steps = async {
+            self.run_steps().await;
+            stop.cancel();
+        };
+        tokio::join!(run_steps, stop.run_until_cancelled(keep_beat), self.abort.run_until_cancelled(send_notices));
+    }
+
+    async fn beat(&self, troubles: &mut Troubles) {
+        self.factory.sweep();
+        troubles.note("recovery", free_abandoned(&self.factory, &self.site).await);
+        let held = self.factory.store.held_projects().await.map_err(Error::from);
+        for (project, oldest) in troubles.note("the takt", held).unwrap_or_default() {
+            let about = format!("the takt of {project}");
+            if !troubles.failed_within(&about, self.backoff()) {
+                troubles.note(&about, self.factory.release_due(&project, oldest).await);
+            }
+        }
+    }
+
+    async fn run_steps(self: &Arc<Self>) {
+        let queue = if let Shift::Foreground { feature, .. } = &self.shift { feature } else { "" };
+        let (store, slots) = (&self.factory.store, self.factory.config.concurrency.map_or(CONCURRENCY, usize::from));
+        let (mut steps, mut troubles) = (JoinSet::new(), Troubles::default());
+        loop {
+            while steps.len() < slots && !self.drain.is_cancelled() {
+                let claimed = store.claim(queue, self.site.worker()).await.map_err(Error::from);
+                let Some(Some(lease)) = troubles.note("claiming steps", claimed) else { break };
+                steps.spawn(self.clone().attend(Arc::new(lease)));
+            }
+            if steps.is_empty() {
+                let may_leave = !matches!(self.shift, Shift::Daemon);
+                if self.drain.is_cancelled() || (may_leave && matches!(store.has_work(queue).await, Ok(false))) {
+                    return;
+                }
+            }
+            tokio::select! {
+                Some(_) = steps.join_next() => {}
+                () = self.drain.cancelled(), if steps.is_empty() => {}
+                () = sleep(POLL.min(self.backoff())) => {}
+            }
+        }
+    }
+
+    async fn attend(self: Arc<Self>, lease: Arc<Lease>) {
+        let span = tracing::info_span!("step", feature = lease.feature, run = lease.run, step = lease.step());
+        let attended = async {
+            let (feature, task) = (self.factory.feature(&lease.feature).await?, lease.task()?);
+            let name = format!(
+                "{}: {}{}",
+                feature.id,
+                task.node,
+                if task.round > 1 { format!(" (round {})", task.round) } else { String::new() }
+            );
+            self.running.send_modify(|running| drop(running.insert(lease.step(), name.clone())));
+            let started = Instant::now();
+            let done = tokio::select! {
+                done = self.execute(&feature, &task, &lease) => done,
+                lost = self.hold(&lease) => return Err(lost.into()),
+                () = self.abort.cancelled() => return Ok(self.factory.store.release(&lease).await?),
+            };
+            let status = self.finish(&feature, &task, &lease, &done).await?;
+            let (outcome, summary) = done.end.describe();
+            let why =
+                if done.is_private || summary.is_empty() { String::new() } else { format!(": {}", line(summary, 160)) };
+            tracing::info!("{name} {outcome} in {:.1}s{why}", started.elapsed().as_secs_f32());
+            if !matches!(status, Status::Running | Status::Queued) {
+                tracing::info!("{}: {status}", feature.id);
+            }
+            Ok(())
+        };
+        match attended.instrument(span).await {
+            Ok(()) => {}
+            Err(Error::Illegal { .. } | Error::Store(StoreError::LeaseLost)) => {
+                tracing::info!(
+                    "{}: step {} was cancelled or has passed to another worker",
+                    lease.feature,
+                    lease.step()
+                );
+            }
+            Err(error) => tracing::error!("{}: step {} is left for another try: {error}", lease.feature, lease.step()),
+        }
+        self.running.send_modify(|running| drop(running.remove(&lease.step())));
+    }
+
+    async fn execute(&self, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {
+        if lease.crashes >= MAX_FAULTS.into() {
+            return Halt::environment(format!(
+                "A worker died {} times while it ran this step. Check its memory and log.",
+                lease.crashes
+            ))
+            .into();
+        }
+        let done = AssertUnwindSafe(step::execute(self, feature, task, lease)).catch_unwind().await;
+        done.unwrap_or_else(|_| {
+            Halt::environment("Nachtwerk met a bug of its own; please report it with the daemon's log.").into()
+        })
+    }
+
+    /// Renews the lease, and returns when the step must stop: before another worker may take it.
+    async fn hold(&self, lease: &Lease) -> StoreError {
+        let store = &self.factory.store;
+        let mut renewed = Instant::now();
+        loop {
+            sleep(POLL * 2).await;
+            let (asked, limit) = (Instant::now(), renewed + LEASE - RENEWAL);
+            let renews = renewed.elapsed() >= RENEWAL;
+            let held = async { if renews { store.renew(lease).await } else { store.check(lease).await } };
+            match tokio::time::timeout_at(limit.max(asked + POLL * 4), held).await.unwrap_or(Err(StoreError::LeaseLost))
+            {
+                Ok(()) if renews => renewed = asked,
+                Err(error) if matches!(error, StoreError::LeaseLost) || Instant::now() >= limit => return error,
+                _ => {}
+            }
+        }
+    }
+
+    /// Records the step's end. The work is paid for, so it waits out a database that is down.
+    async fn finish(&self, feature: &Feature, task: &Task, lease: &Lease, done: &Done) -> Result<Status> {
+        let wait = if let StepEnd::Halted { halt: Halt::Fault { wait, .. }, .. } = done.end { wait } else { 0 };
+        let pause = (self.backoff() * (1 << task.faults)).max(Duration::from_secs(wait).min(Duration::from_hours(24)));
+        let with = With { blobs: &done.blobs, step: Some((lease, &done.log)), delivery: done.delivery.clone(), pause };
+        let event = Event::StepEnded { node: task.node.clone(), end: done.end.clone() };
+        let mut troubles = Troubles::default();
+        loop {
+            match self.factory.record(feature, &event, &with).await {
+                failed @ Err(Error::Store(StoreError::Query(_))) if !self.abort.is_cancelled() => {
+                    troubles.note(&feature.id, failed)
+                }
+                other => return other,
+            };
+            sleep(POLL).await;
+        }
+    }
+}
+
+async fn free_abandoned(factory: &Factory, site: &Arc<Site>) -> Result<()> {
+    for (worker, _leftovers) in site.abandoned()? {
+        factory.store.expire(&worker).await?;
+    }
+    Ok(())
+}

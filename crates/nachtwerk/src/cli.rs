@@ -1,0 +1,215 @@
+//! The command line's grammar and help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use jiff::Timestamp;
+use nachtwerk_engine::config::Dollars;
+
+/// A dark software factory: approved specs in, verified pull requests or clear questions out.
+#[derive(Parser)]
+#[command(name = "nachtwerk", version)]
+#[command(after_help = "Exit codes: 0 done, 1 failed or rejected, 2 bad input or usage, 3 escalated.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON; progress stays on standard error
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Play a whole night on a sample project, with a simulated model and GitHub
+    Demo {
+        /// An empty folder for all that it makes [default: a new temporary one]
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        /// The agent program
+        #[arg(long, default_value = "builtin", value_parser = ["builtin"])]
+        agent: String,
+    },
+    /// Run one graph on one repository, in the foreground
+    Run(Box<Run>),
+    /// Run the factory for all projects, until SIGTERM or Ctrl-C
+    Daemon {
+        /// Exit as soon as nothing is left to do
+        #[arg(long)]
+        once: bool,
+    },
+    /// Queue specs for a project
+    Submit {
+        #[arg(required = true)]
+        specs: Vec<PathBuf>,
+        /// Needed if there are several
+        #[arg(long, short)]
+        project: Option<String>,
+        /// Do not wait for the takt
+        #[arg(long)]
+        now: bool,
+    },
+    /// List the features, and what each waits for
+    Status {
+        #[arg(long, short)]
+        project: Option<String>,
+    },
+    /// Show a feature's criteria, steps and open question
+    Show {
+        feature: String,
+        /// Print one artifact instead: `spec`, or `node.type` such as `plan.architecture`
+        #[arg(long)]
+        artifact: Option<String>,
+    },
+    /// Print the transcripts and output of a feature's steps
+    Logs {
+        feature: String,
+        /// Only this node's
+        node: Option<String>,
+        /// Include what may quote holdouts
+        #[arg(long)]
+        holdouts: bool,
+    },
+    /// Answer a feature's question
+    Answer {
+        feature: String,
+        /// An option's number, or `retry`, `cancel`, `approve` or `reject`
+        choice: String,
+        #[command(flatten)]
+        help: Help,
+    },
+    /// Let an escalated feature go on, or start a cancelled or rejected one anew
+    Retry {
+        feature: String,
+        #[command(flatten)]
+        help: Help,
+        /// A new run does not wait for the takt
+        #[arg(long)]
+        now: bool,
+    },
+    /// End a feature, stopping its running steps
+    Cancel { feature: String },
+    /// Start no further steps: of one feature, of one project, or at all
+    Pause(Target),
+    /// Lift a pause
+    Resume(Target),
+    /// Show model calls, tokens and money: by feature, or by node for one feature
+    Cost(Target),
+    /// Check, list and draw graphs
+    #[command(subcommand)]
+    Graph(Graph),
+    /// See how a spec is understood
+    #[command(subcommand)]
+    Spec(Spec),
+    /// See when a crontab line fires
+    #[command(subcommand)]
+    Takt(Takt),
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// A graph's file, or the name of a shipped one such as `factory`
+    pub graph: String,
+    /// The path or address of a git repository; only what is committed is used
+    #[arg(long)]
+    pub repo: String,
+    /// The branch to start from [default: the repository's HEAD]
+    #[arg(long)]
+    pub base: Option<String>,
+    /// The spec, in Markdown
+    #[arg(long)]
+    pub spec: Option<PathBuf>,
+    /// Installs dependencies; it can reach the public package registries
+    #[arg(long, value_name = "CMD")]
+    pub setup: Option<String>,
+    /// Must exit with 0 on the result; can be repeated
+    #[arg(long = "check", value_name = "CMD", value_parser = command)]
+    pub checks: Vec<String>,
+    /// A folder of tools outside /usr, to be shown read-only and put on the PATH; can be repeated
+    #[arg(long = "toolchain", value_name = "DIR")]
+    pub toolchains: Vec<PathBuf>,
+    /// A variable for every sandbox; can be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = variable)]
+    pub env: Vec<(String, String)>,
+    /// Such as `anthropic/claude-sonnet-4-6`; the key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY
+    #[arg(long)]
+    pub model: Option<String>,
+    /// Names the run and its branch; the same key resumes it
+    #[arg(long)]
+    pub key: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Help {
+    /// Your words to the agent
+    pub text: Vec<String>,
+    /// Further rounds for the loop [default: 1, if it is exhausted]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    pub rounds: Option<u32>,
+    /// Further budget [default: the same again, if it is spent]
+    #[arg(long, value_name = "DOLLARS", value_parser = dollars)]
+    pub budget: Option<Dollars>,
+}
+
+#[derive(Args)]
+pub struct Target {
+    pub feature: Option<String>,
+    #[arg(long, short, conflicts_with = "feature")]
+    pub project: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Graph {
+    /// Prove a graph, and show every fault at its line
+    Check { graph: String },
+    /// List the shipped graphs
+    List,
+    /// Draw a graph
+    Show {
+        #[arg(default_value = "factory")]
+        graph: String,
+        #[arg(long, value_enum, default_value = "mermaid")]
+        format: Format,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Svg,
+    Dot,
+    Mermaid,
+}
+
+#[derive(Subcommand)]
+pub enum Spec {
+    /// Print a spec's title, status and criteria
+    Show { file: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub enum Takt {
+    /// Print the next times at which a five-field crontab line fires
+    Next {
+        expression: String,
+        /// An IANA time zone [default: this machine's]
+        #[arg(long)]
+        tz: Option<String>,
+        /// An RFC 3339 time, such as 2027-03-27T12:00:00Z [default: now]
+        #[arg(long)]
+        after: Option<Timestamp>,
+        /// How many
+        #[arg(short, default_value_t = 3, value_parser = clap::value_parser!(u32).range(..=1_000_000))]
+        n: u32,
+    },
+}
+
+fn command(text: &str) -> Result<String, &'static str> {
+    if text.trim().is_empty() { Err("an empty check would always pass") } else { Ok(text.to_owned()) }
+}
+
+fn variable(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned())).ok_or("write NAME=VALUE")
+}
+
+fn dollars(text: &str) -> Result<Dollars, &'static str> {
+    text.trim_start_matches('$').parse().unwrap_or(f64::NAN).try_into()
+}

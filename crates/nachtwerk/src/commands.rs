@@ -1,0 +1,160 @@
+//! Each command: call one operation of the engine, and print its result as text or as JSON.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use nachtwerk_engine::config::{Config, Home};
+use nachtwerk_engine::{Error, Factory, Order, Reply, Result, Scope, draw, graphs, read_spec};
+use nachtwerk_formats::takt::Takt;
+use serde_json::{Value, json};
+
+use crate::cli::{self, Cli, Command, Format, Help, Target};
+use crate::print::{self, Printer};
+use crate::{demo, work};
+
+pub fn config() -> Result<Config> {
+    Config::load(Home::from_environment()?)
+}
+
+async fn factory() -> Result<Arc<Factory>> {
+    Factory::open(config()?).await
+}
+
+pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
+    let out = Printer { json };
+    match command {
+        Command::Demo { dir, .. } => return demo::play(dir, out).await,
+        Command::Run(arguments) => return work::run(*arguments, out).await,
+        Command::Daemon { once } => work::daemon(once).await?,
+        Command::Submit { specs, project, now } => submit(&specs, project.as_deref(), now, out).await?,
+        Command::Status { project } => {
+            let factory = factory().await?;
+            let (features, pauses) = (factory.status(project.as_deref()).await?, factory.pauses().await?);
+            out.print(&print::Overview { features: &features, pauses: &pauses }, || {
+                print::features(&features) + &print::pauses(&pauses)
+            });
+        }
+        Command::Show { feature, artifact: None } => {
+            let detail = factory().await?.show(&feature).await?;
+            out.print(&detail, || print::detail(&detail));
+        }
+        Command::Show { feature, artifact: Some(name) } => {
+            let artifact = factory().await?.artifact(&feature, &name).await?;
+            out.print(&artifact, || artifact.as_str().map_or_else(|| format!("{artifact:#}"), str::to_owned));
+        }
+        Command::Logs { feature, node, holdouts } => {
+            let steps = factory().await?.logs(&feature, node.as_deref(), holdouts).await?;
+            out.print(&json!({ "steps": steps }), || print::logs(&steps));
+        }
+        Command::Answer { feature, choice, help } => {
+            act(&feature, out, async |factory| factory.answer(&feature, Reply { choice, ..reply(help) }).await).await?;
+        }
+        Command::Retry { feature, help, now } => {
+            act(&feature, out, async |factory| factory.retry(&feature, reply(help), now).await).await?
+        }
+        Command::Cancel { feature } => act(&feature, out, async |factory| factory.cancel(&feature).await).await?,
+        Command::Pause(target) => pause(target, true, out).await?,
+        Command::Resume(target) => pause(target, false, out).await?,
+        Command::Cost(Target { feature, project }) => {
+            let costs = factory().await?.costs(feature.as_deref(), project.as_deref()).await?;
+            out.print(&costs, || print::costs(&costs));
+        }
+        Command::Graph(command) => graph(command, out)?,
+        Command::Spec(cli::Spec::Show { file }) => {
+            let spec = read_spec(&file)?;
+            out.print(&json!({ "title": spec.title, "status": spec.status, "criteria": spec.criteria }), || {
+                print::spec(&spec)
+            });
+        }
+        Command::Takt(cli::Takt::Next { expression, tz, after, n }) => {
+            let takt = Takt::parse(&expression, tz.as_deref()).map_err(|error| Error::Input(error.to_string()))?;
+            let ticks = std::iter::successors(takt.next(after.unwrap_or_else(Timestamp::now)), |&tick| takt.next(tick));
+            let times: Vec<_> = ticks
+                .take(n as usize)
+                .map(|tick| tick.display_with_offset(takt.zone().to_offset(tick)).to_string())
+                .collect();
+            out.print(&json!({ "times": times }), || times.join("\n"));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn reply(Help { text, rounds, budget }: Help) -> Reply {
+    Reply { text: text.join(" "), rounds, budget: budget.map(|sum| sum.0), ..Reply::default() }
+}
+
+/// Does something to a feature, and prints where it stands afterwards.
+async fn act(id: &str, out: Printer, action: impl AsyncFnOnce(&Factory) -> Result<()>) -> Result<()> {
+    let factory = factory().await?;
+    action(&factory).await?;
+    let feature = factory.summary(id).await?;
+    out.print(&feature, || print::features(std::slice::from_ref(&feature)));
+    Ok(())
+}
+
+/// Queues nothing unless all the specs can be read.
+async fn submit(specs: &[PathBuf], project: Option<&str>, now: bool, out: Printer) -> Result<()> {
+    let config = config()?;
+    let orders = Order::for_specs(&config, config.project(project)?, specs).await?;
+    let factory = Factory::open(config).await?;
+    let mut features = Vec::new();
+    for (id, is_new) in factory.submit(&orders, now).await? {
+        if !is_new {
+            eprintln!("{id} was submitted before with the same text, and is left as it is.");
+        }
+        features.push(factory.summary(&id).await?);
+    }
+    out.print(&json!({ "features": features }), || print::features(&features));
+    Ok(())
+}
+
+async fn pause(Target { feature, project }: Target, paused: bool, out: Printer) -> Result<()> {
+    let scope = feature.map(Scope::Feature).or(project.map(Scope::Project)).unwrap_or(Scope::All);
+    let pauses = factory().await?.set_paused(&scope, paused).await?;
+    out.print(&json!({ "pauses": pauses }), || {
+        if pauses.is_empty() { "Nothing is paused.".into() } else { print::pauses(&pauses).trim().into() }
+    });
+    Ok(())
+}
+
+fn graph(command: cli::Graph, out: Printer) -> Result<()> {
+    let load = |name: &str| graphs::load(name, Path::new(""));
+    match command {
+        cli::Graph::Check { graph } => {
+            let checked = load(&graph);
+            if let (Err(Error::Graph { file, text, faults }), true) = (&checked, out.json) {
+                let describe = |fault: &nachtwerk_core::graph::Fault| {
+                    let line = text[..fault.at.start].matches('\n').count() + 1;
+                    json!({ "file": file, "line": line, "proof": fault.proof, "message": fault.message, "fix": fault.fix })
+                };
+                out.print(
+                    &json!({ "ok": false, "faults": faults.iter().map(describe).collect::<Value>() }),
+                    String::new,
+                );
+            }
+            let graph = checked?;
+            let report = json!({ "ok": true, "name": graph.name, "nodes": graph.nodes.len(), "faults": [] });
+            out.print(&report, || format!("{}: all five proofs hold ({} nodes)", graph.name, graph.nodes.len()));
+        }
+        cli::Graph::List => {
+            let all = graphs::shipped().into_iter().map(load).collect::<Result<Vec<_>>>()?;
+            let listed: Value =
+                all.iter().map(|graph| json!({ "name": graph.name, "description": graph.description })).collect();
+            out.print(&json!({ "graphs": listed }), || {
+                print::table(all.iter().map(|g| [g.name.clone(), g.description.clone()]))
+            });
+        }
+        cli::Graph::Show { graph, format } => {
+            let graph = load(&graph)?;
+            let drawing = match format {
+                Format::Svg => draw::svg(&graph)?,
+                Format::Dot => draw::dot(&graph),
+                Format::Mermaid => draw::mermaid(&graph),
+            };
+            out.print(&json!({ "name": graph.name, "drawing": drawing }), || drawing.clone());
+        }
+    }
+    Ok(())
+}

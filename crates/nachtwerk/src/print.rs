@@ -1,0 +1,208 @@
+//! Results as text. All of it passes through [`Printer::print`], which removes what could drive a terminal.
+
+use std::io::{BufWriter, Write};
+
+use nachtwerk_core::artifact::Spec;
+use nachtwerk_core::run::{Question, Status};
+use nachtwerk_core::text::{line, printable};
+use nachtwerk_engine::views::{Costs, Detail, StepView, Summary, Total};
+use serde::Serialize;
+
+#[derive(Clone, Copy)]
+pub struct Printer {
+    pub json: bool,
+}
+
+#[derive(Serialize)]
+pub struct Overview<'a> {
+    pub features: &'a [Summary],
+    pub pauses: &'a [String],
+}
+
+/// How a `run` ended.
+#[derive(Serialize)]
+pub struct Outcome {
+    #[serde(flatten)]
+    pub feature: Summary,
+    pub parts: Vec<Summary>,
+}
+
+impl Printer {
+    pub fn print(self, data: &impl Serialize, text: impl FnOnce() -> String) {
+        let mut out = BufWriter::new(std::io::stdout().lock());
+        // A reader such as `head` may leave early, and that is no error.
+        let _ = match self.json {
+            true => serde_json::to_writer_pretty(&mut out, data).map_err(Into::into).and_then(|()| writeln!(out)),
+            false => writeln!(out, "{}", printable(text().trim_end())),
+        };
+    }
+}
+
+pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let rows: Vec<_> = rows.into_iter().collect();
+    let widths: [_; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let render = |row: &[String; N]| {
+        let cells =
+            row.iter().zip(widths).filter(|(_, width)| *width > 0).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(render).collect()
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("  {line}\n")).collect()
+}
+
+fn status(feature: &Summary) -> String {
+    let marks = [(feature.paused, ", paused"), (feature.simulated, " (simulated)")];
+    marks.iter().filter(|(holds, _)| *holds).fold(feature.status.to_string(), |text, (_, mark)| text + mark)
+}
+
+/// What came of a feature, or what it waits for.
+fn remark(feature: &Summary) -> String {
+    let local = |tick: jiff::Timestamp| {
+        tick.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%a %F %R %Z").to_string()
+    };
+    let remark = match feature.status {
+        _ if feature.question.is_some() => feature.question.as_ref().map(|question| question.text.clone()),
+        Status::Queued => feature.takt.map(|tick| format!("waits for the takt of {}", local(tick))),
+        Status::Running if feature.foreground => {
+            Some(format!("works only while `nachtwerk run … --key {}` does", key(feature)))
+        }
+        Status::Delivered => feature.pull_request.clone().or(feature.branch.clone()),
+        _ => feature.reason.clone(),
+    };
+    remark.unwrap_or_default()
+}
+
+fn key(feature: &Summary) -> &str {
+    feature.parent.as_ref().unwrap_or(&feature.id)
+}
+
+pub fn features(features: &[Summary]) -> String {
+    if features.is_empty() {
+        return "There are no features yet. Queue one with `nachtwerk submit SPEC`.\n".into();
+    }
+    table(features.iter().map(|feature| [feature.id.clone(), status(feature), line(&remark(feature), 110)]))
+}
+
+pub fn pauses(pauses: &[String]) -> String {
+    if pauses.is_empty() { String::new() } else { format!("\nPaused: {}\n", pauses.join(", ")) }
+}
+
+fn question(feature: &Summary, question: &Question) -> String {
+    let mut text = format!("\nQuestion from `{}` ({}):\n{}", question.node, question.problem, indented(&question.text));
+    text += &indented(&indented(&question.detail));
+    for (offer, number) in question.options.iter().zip(1..) {
+        text += &format!(
+            "  {number}. {}{}\n",
+            offer.label,
+            if number == 1 && feature.status == Status::Escalated { " (recommended)" } else { "" }
+        );
+    }
+    text += &format!("Answer with: nachtwerk answer {} NUMBER [TEXT]\n", feature.id);
+    if feature.foreground {
+        text += &format!("Then repeat your `nachtwerk run` command with `--key {}`.\n", key(feature));
+    }
+    text
+}
+
+pub fn outcome(outcome: &Outcome) -> String {
+    let describe = |feature: &Summary| match &feature.question {
+        Some(open) => format!("{}: {}\n{}", feature.id, status(feature), question(feature, open)),
+        None => format!("{}: {}\n{}", feature.id, status(feature), indented(&remark(feature))),
+    };
+    std::iter::once(&outcome.feature).chain(&outcome.parts).map(describe).collect()
+}
+
+fn step_name(step: &StepView) -> String {
+    let counts = [("round", step.round), ("attempt", step.attempt)];
+    counts
+        .iter()
+        .filter(|(_, count)| *count > 1)
+        .fold(step.node.clone(), |name, (what, count)| format!("{name}, {what} {count}"))
+}
+
+pub fn detail(detail: &Detail) -> String {
+    let feature = &detail.summary;
+    let facts = [
+        ("Project", Some(feature.project.clone())),
+        ("Status", Some(status(feature))),
+        ("", Some(line(&remark(feature), 2000)).filter(|remark| !remark.is_empty() && feature.question.is_none())),
+        ("Part of", feature.parent.clone()),
+        ("Branch", feature.branch.clone()),
+        ("Commit", feature.commit.clone()),
+        ("Cost", Some(total(&detail.cost).join(", "))),
+    ];
+    let mut text = format!("{}: {}\n", feature.id, feature.title);
+    text += &indented(&table(facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]))));
+    let criteria = detail.criteria.iter().map(|it| {
+        [
+            it.criterion.id.clone(),
+            it.result.map_or("not checked", |word| word.as_str()).to_owned(),
+            line(&it.criterion.text, 100),
+        ]
+    });
+    let steps = detail.steps.iter().map(|step| {
+        let time = step.milliseconds.map(|time| format!("{:.1}s", time as f64 / 1000.0)).unwrap_or_default();
+        [step_name(step), step.outcome.to_owned(), time, line(&step.summary, 100)]
+    });
+    let answers = detail.escalations.iter().filter_map(|asked| {
+        let answer = asked.answer.as_ref()?;
+        Some([line(&asked.question.text, 80), answer.choice.to_string(), line(&answer.text, 80)])
+    });
+    let parts = if detail.parts.is_empty() { String::new() } else { features(&detail.parts) };
+    for (heading, body) in
+        [("Criteria", table(criteria)), ("Steps", table(steps)), ("Answers", table(answers)), ("Parts", parts)]
+    {
+        if !body.is_empty() {
+            text += &format!("\n{heading}\n{}", indented(&body));
+        }
+    }
+    text + &feature.question.as_ref().map(|open| question(feature, open)).unwrap_or_default()
+}
+
+pub fn logs(steps: &[StepView]) -> String {
+    let log = |step: &StepView| {
+        format!("=== {}: {} ===\n{}\n\n", step_name(step), step.outcome, step.log.as_deref().unwrap_or_default().trim())
+    };
+    if steps.is_empty() { "No step has started yet.".into() } else { steps.iter().map(log).collect() }
+}
+
+fn total(total: &Total) -> [String; 3] {
+    let money = match (total.dollars, total.unpriced_calls) {
+        (None, _) => "no price set".to_owned(),
+        (Some(dollars), 0) => format!("${dollars:.2}"),
+        (Some(dollars), unpriced) => format!("${dollars:.2} and {unpriced} calls without a price"),
+    };
+    let tokens = total.input_tokens + total.output_tokens + total.cache_read_tokens + total.cache_write_tokens;
+    [format!("{} calls", total.calls), format!("{tokens} tokens"), money]
+}
+
+pub fn costs(costs: &Costs) -> String {
+    let row = |name: &str, model: &Option<String>, sum: &Total, simulated: bool| {
+        let [calls, tokens, money] = total(sum);
+        [
+            name.to_owned(),
+            model.clone().unwrap_or_default(),
+            calls,
+            tokens,
+            money,
+            if simulated { "(simulated)" } else { "" }.to_owned(),
+        ]
+    };
+    let lines =
+        costs.lines.iter().map(|it| row(it.node.as_ref().unwrap_or(&it.feature), &it.model, &it.total, it.simulated));
+    let sums = [(&costs.real, false), (&costs.simulated, true)].into_iter().filter(|(sum, _)| sum.calls > 0);
+    if costs.lines.is_empty() {
+        "No model has been called.".into()
+    } else {
+        table(lines.chain(sums.map(|(sum, mark)| row("Total", &None, sum, mark))))
+    }
+}
+
+pub fn spec(spec: &Spec) -> String {
+    let criteria = table(spec.criteria.iter().map(|criterion| [criterion.id.clone(), line(&criterion.text, 2000)]));
+    format!("{}\nStatus: {}\n\n{criteria}", spec.title, spec.status.as_deref().unwrap_or("none"))
+}

@@ -1,0 +1,110 @@
+//! The two commands that run steps, `run` and `daemon`, and how they stop.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use nachtwerk_core::run::Status;
+use nachtwerk_core::text::slug;
+use nachtwerk_engine::config::Project;
+use nachtwerk_engine::{Factory, Order, Result, Shift, Worker};
+use nachtwerk_workspace::At;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::print::{self, Printer};
+use crate::{ESCALATED, FAILED, cli, commands, progress};
+
+pub async fn daemon(once: bool) -> Result<()> {
+    let config = commands::config()?;
+    let names = config.project_names();
+    for name in &names {
+        let project = config.project(Some(name))?;
+        let graph = project.load_graph()?;
+        project.check(&config, &graph)?;
+        project.check_credentials(&config, &graph)?;
+    }
+    config.check()?;
+    let folder = config.home.config.join("projects");
+    let factory = Factory::open(config).await?;
+    let worker =
+        Worker::new(factory.clone(), Worker::prepare(&factory).await?, if once { Shift::Once } else { Shift::Daemon });
+    let projects = if names.is_empty() { format!("none yet in {}", folder.display()) } else { names.join(", ") };
+    attend(&worker, true, &format!("the factory is running; projects: {projects}")).await
+}
+
+pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
+    let cli::Run { graph, repo, base, spec, setup, checks, toolchains, env, model, key } = arguments;
+    let config = commands::config()?;
+    let folder: PathBuf = std::env::current_dir().at(".")?;
+    let last = folder
+        .join(&repo)
+        .components()
+        .next_back()
+        .map(|last| slug(last.as_os_str().to_string_lossy().trim_end_matches(".git")));
+    let project = Project {
+        name: last.filter(|name| !name.is_empty()).unwrap_or("project".into()),
+        folder,
+        repository: repo,
+        graph: Some(graph),
+        env: env.into_iter().collect(),
+        base,
+        setup,
+        checks,
+        toolchains,
+        model,
+        ..Project::default()
+    };
+    let order = Order::new(&config, project, spec.as_deref()).await?;
+    order.project.check_credentials(&config, &order.graph)?;
+    config.check()?;
+    let factory = Factory::open(config).await?;
+    let site = Worker::prepare(&factory).await?;
+    let id = factory.start_foreground(&order, key.as_deref()).await?;
+    let worker = Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project });
+    attend(&worker, false, &format!("{id}: if this is interrupted, the same command with `--key {id}` resumes it"))
+        .await?;
+
+    let outcome = print::Outcome { feature: factory.summary(&id).await?, parts: factory.parts_of(&id).await? };
+    out.print(&outcome, || print::outcome(&outcome));
+    let code = |status| match status {
+        Status::Delivered | Status::Done | Status::Split => 0,
+        Status::Escalated | Status::Waiting => ESCALATED,
+        Status::Queued | Status::Running | Status::Rejected | Status::Cancelled => FAILED,
+    };
+    Ok(outcome.parts.iter().map(|part| code(part.status)).fold(code(outcome.feature.status), u8::max).into())
+}
+
+/// Works until the worker is finished. With `drains`, a first signal lets running steps end, and only a second kills them.
+pub async fn attend(worker: &Arc<Worker>, drains: bool, greeting: &str) -> Result<()> {
+    // Every sandbox costs a few descriptors, and the usual soft limit is only 1024.
+    let mut descriptors = getrlimit(Resource::Nofile);
+    descriptors.current = descriptors.current.max(descriptors.maximum.map(|most| most.min(1 << 16)));
+    let _ = setrlimit(Resource::Nofile, descriptors);
+
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate()).at("signals")?, signal(SignalKind::interrupt()).at("signals")?);
+    let display = progress::start(worker.running.subscribe());
+    tracing::info!("{greeting}");
+    let signals = async {
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => {}
+                _ = interrupt.recv() => {}
+            }
+            if drains && !worker.drain.is_cancelled() {
+                worker.drain.cancel();
+                tracing::info!("draining: running steps will finish; a second signal stops them");
+            } else {
+                worker.abort.cancel();
+                tracing::info!("stopping: running steps will start again next time");
+            }
+        }
+    };
+    tokio::select! {
+        () = worker.work() => {}
+        () = signals => {}
+        () = display => {}
+    }
+    Ok(())
+}

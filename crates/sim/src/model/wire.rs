@@ -1,0 +1,178 @@
+//! The three wire formats. Requests are held to the rules that the real services enforce most often.
+//! Usage is simulated: a token for every four bytes.
+
+use axum::Json;
+use axum::http::{HeaderMap, header};
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+use super::{Request, Turn};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Api {
+    Messages,
+    Responses,
+    Chat,
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+fn text(content: &Value) -> String {
+    content
+        .as_str()
+        .map_or_else(|| list(content).iter().filter_map(|part| part["text"].as_str()).collect(), str::to_owned)
+}
+
+impl Api {
+    pub fn of(path: &str) -> Self {
+        match path {
+            "/v1/messages" => Self::Messages,
+            "/v1/responses" => Self::Responses,
+            _ => Self::Chat,
+        }
+    }
+
+    pub fn key(self, headers: &HeaderMap) -> Option<&str> {
+        match self {
+            Self::Messages => headers.get("x-api-key")?.to_str().ok(),
+            _ => headers.get("authorization")?.to_str().ok()?.strip_prefix("Bearer "),
+        }
+    }
+
+    pub fn read(self, headers: &HeaderMap, body: Value) -> Result<Request, &'static str> {
+        if self == Self::Messages && !(headers.contains_key("anthropic-version") && body["max_tokens"].is_u64()) {
+            return Err("the anthropic-version header and max_tokens are required");
+        }
+        let items = list(&body[if self == Self::Responses { "input" } else { "messages" }]);
+        let parts = || {
+            items
+                .iter()
+                .flat_map(|item| [std::slice::from_ref(item), list(&item["content"]), list(&item["tool_calls"])])
+                .flatten()
+        };
+        let calls =
+            parts().filter(|part| matches!(part["type"].as_str(), Some("tool_use" | "function_call" | "function")));
+        let results = parts().filter(|part| {
+            part["role"] == "tool" || matches!(part["type"].as_str(), Some("tool_result" | "function_call_output"))
+        });
+        if items.is_empty() || !body["model"].is_string() || calls.count() != results.count() {
+            return Err("a model and messages are required, and each tool call needs one result");
+        }
+        let is_reply = |item: &&Value| item["role"] == "assistant" || item["type"] == "function_call";
+        let first = items.iter().take_while(|item| !is_reply(item)).map(|item| &item["content"]);
+        let opening =
+            [&body["system"], &body["instructions"]].into_iter().chain(first).map(text).collect::<Vec<_>>().join("\n");
+        Ok(Request { opening, turn: items.iter().filter(is_reply).count(), body })
+    }
+
+    pub fn write(self, request: &Request, turn: &Turn) -> Response {
+        let arguments = if turn.arguments.is_null() { json!({}) } else { turn.arguments.clone() };
+        let tokens = (request.body.to_string().len() / 4, (arguments.to_string().len() + turn.text.len()) / 4 + 1);
+        let reply =
+            Reply { id: format!("call_{}", request.turn), model: &request.body["model"], turn, arguments, tokens };
+        let (whole, events) = match self {
+            Self::Messages => reply.messages(),
+            Self::Responses => reply.responses(),
+            Self::Chat => reply.chat(request.body["stream_options"]["include_usage"] == true),
+        };
+        if request.body["stream"] != true {
+            return Json(whole).into_response();
+        }
+        let frame = |event: &Value| {
+            event["type"].as_str().map_or(String::new(), |name| format!("event: {name}\n"))
+                + &format!("data: {event}\n\n")
+        };
+        let end = if self == Self::Chat { "data: [DONE]\n\n" } else { "" };
+        ([(header::CONTENT_TYPE, "text/event-stream")], events.iter().map(frame).collect::<String>() + end)
+            .into_response()
+    }
+}
+
+/// Each format gives the reply whole, and as a stream of events.
+struct Reply<'a> {
+    id: String,
+    model: &'a Value,
+    turn: &'a Turn,
+    arguments: Value,
+    tokens: (usize, usize),
+}
+
+impl Reply<'_> {
+    fn messages(&self) -> (Value, Vec<Value>) {
+        let Self { id, model, turn: Turn { tool, text, .. }, arguments, tokens: (input, output) } = self;
+        let block = |text: &str, input: &Value| match tool {
+            Some(name) => json!({ "type": "tool_use", "id": id, "name": name, "input": input }),
+            None => json!({ "type": "text", "text": text }),
+        };
+        let (delta, stop) = match tool {
+            Some(_) => (json!({ "type": "input_json_delta", "partial_json": arguments.to_string() }), "tool_use"),
+            None => (json!({ "type": "text_delta", "text": text }), "end_turn"),
+        };
+        let message = |content: Value, stop: Option<&str>, output: usize| {
+            let usage = json!({ "input_tokens": input, "output_tokens": output });
+            json!({ "id": "msg_sim", "type": "message", "role": "assistant", "model": model, "content": content, "stop_reason": stop, "usage": usage })
+        };
+        let events = vec![
+            json!({ "type": "message_start", "message": message(json!([]), None, 1) }),
+            json!({ "type": "content_block_start", "index": 0, "content_block": block("", &json!({})) }),
+            json!({ "type": "content_block_delta", "index": 0, "delta": delta }),
+            json!({ "type": "content_block_stop", "index": 0 }),
+            json!({ "type": "message_delta", "delta": { "stop_reason": stop }, "usage": { "output_tokens": output } }),
+            json!({ "type": "message_stop" }),
+        ];
+        (message(json!([block(text, arguments)]), Some(stop), *output), events)
+    }
+
+    fn responses(&self) -> (Value, Vec<Value>) {
+        let Self { id, model, turn: Turn { tool, text, .. }, arguments, tokens: (input, output) } = self;
+        let item = |text: &str, arguments: &str| match tool {
+            Some(name) => {
+                json!({ "type": "function_call", "id": "fc_sim", "call_id": id, "name": name, "arguments": arguments })
+            }
+            None => {
+                json!({ "type": "message", "id": "msg_sim", "role": "assistant", "content": [{ "type": "output_text", "text": text }] })
+            }
+        };
+        let done = item(text, &arguments.to_string());
+        let (kind, delta) = if tool.is_some() {
+            ("function_call_arguments", arguments.to_string())
+        } else {
+            ("output_text", text.clone())
+        };
+        let usage = json!({ "input_tokens": input, "output_tokens": output, "total_tokens": input + output });
+        let whole = json!({ "id": "resp_sim", "object": "response", "status": "completed", "model": model, "output": [done], "usage": usage });
+        let events = vec![
+            json!({ "type": "response.created", "response": { "id": "resp_sim", "status": "in_progress", "model": model, "output": [] } }),
+            json!({ "type": "response.output_item.added", "output_index": 0, "item": item("", "") }),
+            json!({ "type": format!("response.{kind}.delta"), "item_id": done["id"], "output_index": 0, "content_index": 0, "delta": delta }),
+            json!({ "type": "response.output_item.done", "output_index": 0, "item": done }),
+            json!({ "type": "response.completed", "response": whole }),
+        ];
+        (whole, events)
+    }
+
+    fn chat(&self, streams_usage: bool) -> (Value, Vec<Value>) {
+        let Self { id, model, turn: Turn { tool, text, .. }, arguments, tokens: (input, output) } = self;
+        let (message, stop) = match tool {
+            Some(name) => {
+                let function = json!({ "name": name, "arguments": arguments.to_string() });
+                (
+                    json!({ "role": "assistant", "tool_calls": [{ "index": 0, "id": id, "type": "function", "function": function }] }),
+                    "tool_calls",
+                )
+            }
+            None => (json!({ "role": "assistant", "content": text }), "stop"),
+        };
+        let usage = json!({ "prompt_tokens": input, "completion_tokens": output, "total_tokens": input + output });
+        let part = |object: &str, choices: Value, usage: &Value| json!({ "id": "chatcmpl-sim", "object": object, "model": model, "choices": choices, "usage": usage });
+        let chunk = |choices, usage| part("chat.completion.chunk", choices, usage);
+        let mut events = vec![
+            chunk(json!([{ "index": 0, "delta": message }]), &Value::Null),
+            chunk(json!([{ "index": 0, "delta": {}, "finish_reason": stop }]), &Value::Null),
+        ];
+        events.extend(streams_usage.then(|| chunk(json!([]), &usage)));
+        (part("chat.completion", json!([{ "index": 0, "message": message, "finish_reason": stop }]), &usage), events)
+    }
+}

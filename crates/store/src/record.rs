@@ -1,0 +1,211 @@
+//! The one transaction that records an event with its artifacts, the feature's status and all that follows.
+//!
+//! The decision is made outside, from the run's events. It is recorded only if no other event came in between.
+
+use std::time::Duration;
+
+use nachtwerk_core::Digest;
+use nachtwerk_core::artifact::Blob;
+use nachtwerk_core::run::{Effect, Event, Status};
+use sqlx::Row;
+
+use crate::{Error, Feature, Lease, Notice, Result, Store, Tx, from_json, text, to_json};
+
+/// An event and its consequences.
+pub struct Change<'a> {
+    pub feature: &'a Feature,
+    /// Counted from 1 in each run.
+    pub number: u64,
+    pub event: &'a Event,
+    pub status: Status,
+    pub held: bool,
+    pub effects: Vec<Effect>,
+    /// How long a step that follows a fault waits.
+    pub pause: Duration,
+    /// Why the feature ended.
+    pub reason: String,
+    pub blobs: &'a [Blob],
+    /// The step that the event ends, with its log.
+    pub step: Option<(&'a Lease, &'a str)>,
+    pub delivery: &'a Delivery,
+    pub notices: Vec<Notice>,
+    /// Present on a run's first event.
+    pub new_run: Option<NewRun>,
+}
+
+pub struct NewRun {
+    pub graph: Digest,
+    /// The ended run that this one follows, if the feature is not new.
+    pub after: Option<String>,
+}
+
+/// What is known of a feature's result. None leaves a field as it is.
+#[derive(Clone, Debug, Default)]
+pub struct Delivery {
+    pub commit: Option<String>,
+    pub branch: Option<String>,
+    pub pull_request: Option<String>,
+}
+
+impl Store {
+    /// Records all of `changes` or none. A split has several: the parent's end and each child's start.
+    pub async fn record(&self, changes: &[Change<'_>]) -> Result<()> {
+        let mut tx = self.begin().await?;
+        for change in changes {
+            self.advance(&mut tx, change).await?;
+            self.close(&mut tx, change).await?;
+            self.follow(&mut tx, change).await?;
+        }
+        Ok(tx.commit().await?)
+    }
+
+    /// Appends the event. Updating the run's row first makes concurrent writers take turns.
+    async fn advance(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
+        let Change { feature, delivery, .. } = change;
+        let (number, simulated) = (change.number as i64, i64::from(feature.simulated));
+        if let Some(new) = &change.new_run {
+            self.start(tx, feature, new).await?;
+        }
+        let counted = self.sql("UPDATE runs SET events = $2 WHERE id = $1 AND events = $2 - 1");
+        if counted.bind(feature.run.clone()).bind(number).execute(&mut **tx).await?.rows_affected() == 0 {
+            return Err(Error::Conflict);
+        }
+        self.sql("INSERT INTO events (run, number, body, at, simulated) VALUES ($1, $2, $3, {now}, $4)")
+            .bind(feature.run.clone())
+            .bind(number)
+            .bind(to_json(change.event))
+            .bind(simulated)
+            .execute(&mut **tx)
+            .await?;
+        self.sql(
+            "UPDATE features SET status = $2, held = $3, reason = $4, commit_id = COALESCE($5, commit_id),
+                 branch = COALESCE($6, branch), pull_request = COALESCE($7, pull_request), updated_at = {now}
+             WHERE id = $1",
+        )
+        .bind(feature.id.clone())
+        .bind(change.status.as_str())
+        .bind(i64::from(change.held))
+        .bind(text(&change.reason))
+        .bind(delivery.commit.clone())
+        .bind(delivery.branch.clone())
+        .bind(delivery.pull_request.as_deref().map(text))
+        .execute(&mut **tx)
+        .await?;
+        for blob in change.blobs {
+            self.sql("INSERT INTO blobs (digest, simulated, body) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
+                .bind(blob.digest.0.clone())
+                .bind(simulated)
+                .bind(blob.bytes.clone())
+                .execute(&mut **tx)
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn start(&self, tx: &mut Tx, feature: &Feature, new: &NewRun) -> Result<()> {
+        let query = match &new.after {
+            Some(earlier) => self
+                .sql("UPDATE features SET run = $2, queued_at = $3, commit_id = NULL WHERE id = $1 AND run = $4")
+                .bind(feature.id.clone())
+                .bind(feature.run.clone())
+                .bind(feature.queued_at)
+                .bind(earlier.clone()),
+            None => self
+                .sql(
+                    "INSERT INTO features
+                         (id, project, repository, title, spec, parent, queue, run, queued_at, simulated, status, held, updated_at)
+                     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, 'queued', 1, {now}) ON CONFLICT DO NOTHING",
+                )
+                .bind(feature.id.clone())
+                .bind(feature.project.clone())
+                .bind(feature.repository.clone())
+                .bind(text(&feature.title))
+                .bind(feature.spec.clone().map(|digest| digest.0))
+                .bind(feature.parent.clone())
+                .bind(feature.queue.clone())
+                .bind(feature.run.clone())
+                .bind(feature.queued_at)
+                .bind(i64::from(feature.simulated)),
+        };
+        if query.execute(&mut **tx).await?.rows_affected() == 0 {
+            return Err(Error::Conflict);
+        }
+        self.sql("INSERT INTO runs (id, feature, graph, events, simulated) VALUES ($1, $2, $3, 0, $4)")
+            .bind(feature.run.clone())
+            .bind(feature.id.clone())
+            .bind(new.graph.0.clone())
+            .bind(i64::from(feature.simulated))
+            .execute(&mut **tx)
+            .await?;
+        Ok(())
+    }
+
+    /// Closes the step or the question that the event settles, and all steps of a run that has ended.
+    async fn close(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
+        if let (Some((lease, log)), Event::StepEnded { end, .. }) = (change.step, change.event) {
+            let closed = self
+                .sql("UPDATE steps SET open = 0, ended_at = {now}, result = $3, log = $4 WHERE id = $1 AND epoch = $2 AND open = 1")
+                .bind(lease.step)
+                .bind(lease.epoch)
+                .bind(to_json(end))
+                .bind(text(log));
+            if closed.execute(&mut **tx).await?.rows_affected() == 0 {
+                return Err(Error::LeaseLost);
+            }
+        }
+        if let Event::Answered(answer) = change.event {
+            let answered = self.sql("UPDATE escalations SET answer = $2 WHERE run = $1 AND answer IS NULL");
+            answered.bind(change.feature.run.clone()).bind(to_json(answer)).execute(&mut **tx).await?;
+        }
+        if change.status.has_ended() {
+            let dropped = self.sql("UPDATE steps SET open = 0, ended_at = {now} WHERE feature = $1 AND open = 1");
+            dropped.bind(change.feature.id.clone()).execute(&mut **tx).await?;
+        }
+        Ok(())
+    }
+
+    /// Stores the effects. Workers act on them only after the commit.
+    async fn follow(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
+        let feature = change.feature;
+        let effects = change.effects.iter().map(|effect| match effect {
+            Effect::Start(task) => self
+                .sql(
+                    "INSERT INTO steps (run, feature, project, queue, turn, task, due_at, simulated)
+                     VALUES ($1, $2, $3, $4, $5, $6, {now} + $7, $8)",
+                )
+                .bind(feature.run.clone())
+                .bind(feature.id.clone())
+                .bind(feature.project.clone())
+                .bind(feature.queue.clone())
+                .bind(feature.queued_at)
+                .bind(to_json(task))
+                .bind(if task.faults > 0 { change.pause.as_millis() as i64 } else { 0 }),
+            Effect::Ask(question) => self
+                .sql("INSERT INTO escalations (run, number, question, asked_at, simulated) VALUES ($1, $2, $3, {now}, $4)")
+                .bind(feature.run.clone())
+                .bind(change.number as i64)
+                .bind(to_json(question)),
+        });
+        let notices = change.notices.iter().map(|notice| {
+            self.sql("INSERT INTO outbox (id, body, due_at, simulated) VALUES ($1, $2, {now}, $3)")
+                .bind(notice.id.clone())
+                .bind(notice.body.clone())
+        });
+        for query in effects.chain(notices).collect::<Vec<_>>() {
+            query.bind(i64::from(feature.simulated)).execute(&mut **tx).await?;
+        }
+        Ok(())
+    }
+
+    /// The digest of the graph that a run has pinned.
+    pub async fn graph_of(&self, run: &str) -> Result<Digest> {
+        let row = self.sql("SELECT graph FROM runs WHERE id = $1").bind(run.to_owned()).fetch_one(&self.read).await?;
+        Ok(Digest(row.try_get(0)?))
+    }
+
+    /// A run's events after the first `known`.
+    pub async fn events(&self, run: &str, known: u64) -> Result<Vec<Event>> {
+        let query = self.sql("SELECT body FROM events WHERE run = $1 AND number > $2 ORDER BY number");
+        self.rows(query.bind(run.to_owned()).bind(known as i64), |row| from_json(&row.try_get::<String, _>(0)?)).await
+    }
+}

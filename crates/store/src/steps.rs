@@ -1,0 +1,144 @@
+//! Steps and their leases. At most one worker's result is ever recorded for a step: each claim raises its epoch,
+//! and every write names the epoch that it holds.
+
+use std::time::Duration;
+
+use nachtwerk_core::run::{StepEnd, Task};
+use sqlx::Row;
+use sqlx::any::AnyRow;
+
+use crate::{Error, Result, Store, flag, from_json, json_column};
+
+/// How long a claim holds without renewal.
+pub const LEASE: Duration = Duration::from_secs(60);
+
+const UNPAUSED: &str = "NOT EXISTS (SELECT 1 FROM pauses WHERE scope IN ('all', 'project:' || steps.project, 'feature:' || steps.feature))";
+
+/// The right to run one step. Only the store can make one.
+#[derive(Debug)]
+pub struct Lease {
+    pub(crate) step: i64,
+    pub(crate) epoch: i64,
+    pub feature: String,
+    pub run: String,
+    /// How often a worker vanished while it held this step.
+    pub crashes: i64,
+    task: String,
+}
+
+impl Lease {
+    pub fn step(&self) -> i64 {
+        self.step
+    }
+
+    pub fn task(&self) -> Result<Task> {
+        from_json(&self.task)
+    }
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub id: i64,
+    pub run: String,
+    pub task: Task,
+    pub open: bool,
+    /// A worker holds it now.
+    pub running: bool,
+    pub started_at: Option<i64>,
+    pub ended_at: Option<i64>,
+    pub result: Option<StepEnd>,
+}
+
+impl Store {
+    /// Takes the next step of `queue` that is due and not paused.
+    pub async fn claim(&self, queue: &str, worker: &str) -> Result<Option<Lease>> {
+        let query = self.sql(&format!(
+            "UPDATE steps SET crashes = crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
+                 worker = $2, epoch = epoch + 1, due_at = {{now}} + $3, started_at = {{now}}
+             WHERE id = (SELECT id FROM steps WHERE open = 1 AND queue = $1 AND due_at <= {{now}} AND {UNPAUSED}
+                         ORDER BY turn, id LIMIT 1 {{skip_locked}})
+             RETURNING id, epoch, feature, run, crashes, task"
+        ));
+        // SQLite commits, and may fail to, only when the statement has run to its end.
+        let rows =
+            query.bind(queue.to_owned()).bind(worker.to_owned()).bind(lease_millis()).fetch_all(&self.write).await?;
+        let lease = |row: &AnyRow| {
+            Ok(Lease {
+                step: row.try_get("id")?,
+                epoch: row.try_get("epoch")?,
+                feature: row.try_get("feature")?,
+                run: row.try_get("run")?,
+                crashes: row.try_get("crashes")?,
+                task: row.try_get("task")?,
+            })
+        };
+        rows.first().map(lease).transpose()
+    }
+
+    /// Fails with [`Error::LeaseLost`] if the step was cancelled or taken over. Writes nothing.
+    pub async fn check(&self, lease: &Lease) -> Result<()> {
+        let query = self.sql("SELECT 1 FROM steps WHERE id = $1 AND epoch = $2 AND open = 1");
+        query.bind(lease.step).bind(lease.epoch).fetch_optional(&self.read).await?.map(drop).ok_or(Error::LeaseLost)
+    }
+
+    pub async fn renew(&self, lease: &Lease) -> Result<()> {
+        let query = self.sql("UPDATE steps SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 AND open = 1");
+        let renewed = query.bind(lease.step).bind(lease.epoch).bind(lease_millis()).execute(&self.write).await?;
+        if renewed.rows_affected() == 0 { Err(Error::LeaseLost) } else { Ok(()) }
+    }
+
+    /// Gives a step back unharmed, for the next worker to start afresh.
+    pub async fn release(&self, lease: &Lease) -> Result<()> {
+        let query =
+            self.sql("UPDATE steps SET worker = NULL, due_at = {now} WHERE id = $1 AND epoch = $2 AND open = 1");
+        query.bind(lease.step).bind(lease.epoch).execute(&self.write).await?;
+        Ok(())
+    }
+
+    /// Ends the leases of a worker that is known to be dead, so that nobody has to wait them out.
+    pub async fn expire(&self, worker: &str) -> Result<()> {
+        let query = self.sql("UPDATE steps SET due_at = {now} WHERE open = 1 AND worker = $1");
+        query.bind(worker.to_owned()).execute(&self.write).await?;
+        Ok(())
+    }
+
+    /// Whether `queue` has a step that is running or will run without a human's doing.
+    pub async fn has_work(&self, queue: &str) -> Result<bool> {
+        let query = self.sql(&format!("SELECT 1 FROM steps WHERE open = 1 AND queue = $1 AND {UNPAUSED} LIMIT 1"));
+        Ok(query.bind(queue.to_owned()).fetch_optional(&self.read).await?.is_some())
+    }
+
+    pub async fn steps(&self, feature: &str) -> Result<Vec<Step>> {
+        let query = self.sql(
+            "SELECT id, run, task, open, started_at, ended_at, result,
+                 CAST(CASE WHEN open = 1 AND worker IS NOT NULL AND due_at > {now} THEN 1 ELSE 0 END AS BIGINT) AS running
+             FROM steps WHERE feature = $1 ORDER BY id",
+        );
+        let step = |row: &AnyRow| {
+            Ok(Step {
+                id: row.try_get("id")?,
+                run: row.try_get("run")?,
+                task: from_json(&row.try_get::<String, _>("task")?)?,
+                open: flag(row, "open")?,
+                running: flag(row, "running")?,
+                started_at: row.try_get("started_at")?,
+                ended_at: row.try_get("ended_at")?,
+                result: json_column(row, "result")?,
+            })
+        };
+        self.rows(query.bind(feature.to_owned()), step).await
+    }
+
+    pub async fn log(&self, step: i64) -> Result<String> {
+        Ok(self
+            .sql("SELECT COALESCE(log, '') FROM steps WHERE id = $1")
+            .bind(step)
+            .fetch_one(&self.read)
+            .await?
+            .try_get(0)?)
+    }
+}
+
+fn lease_millis() -> i64 {
+    LEASE.as_millis() as i64
+}

@@ -1,0 +1,161 @@
+//! The daemon's copy of a repository's base branch, and all traffic with its remote.
+//!
+//! A mirror holds that one branch and nothing else, so a checkout made from it can reveal no other work.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use git2::{Oid, Repository};
+use nachtwerk_core::Digest;
+use secrecy::{ExposeSecret, SecretString};
+
+use super::program::Git;
+use crate::cache::{self, Slot};
+use crate::{At, Error, Result, Site};
+
+#[derive(Clone, Debug)]
+pub struct Remote {
+    /// An absolute path, or any address that git understands.
+    pub url: String,
+    /// Otherwise the remote's default branch.
+    pub branch: Option<String>,
+    /// A GitHub token, for an HTTP remote.
+    pub token: Option<SecretString>,
+}
+
+impl Remote {
+    /// The address without a user or password.
+    pub fn shown(&self) -> String {
+        let Some((scheme, rest)) = self.url.split_once("://") else { return self.url.clone() };
+        let authority = rest.find('/').unwrap_or(rest.len());
+        format!("{scheme}://{}", &rest[rest[..authority].rfind('@').map_or(0, |at| at + 1)..])
+    }
+
+    fn transport(&self, folder: &Path) -> Git {
+        let mut git = Git::new(folder);
+        if let Some(token) = &self.token {
+            let basic = BASE64_STANDARD.encode(format!("x-access-token:{}", token.expose_secret()));
+            // Not an argument, which every user of the machine could read.
+            git.0.env("NACHTWERK_HEADER", format!("Authorization: Basic {basic}"));
+            git.0.arg("--config-env=http.extraHeader=NACHTWERK_HEADER");
+        }
+        git
+    }
+
+    fn reference(&self) -> String {
+        self.branch.as_ref().map_or("HEAD".to_owned(), |branch| format!("refs/heads/{branch}"))
+    }
+
+    /// Asks the remote for the base branch's commit and, unless its HEAD is detached, the branch's name.
+    pub async fn head(&self) -> Result<(String, Option<String>)> {
+        let (action, reference) = (format!("read {}", self.shown()), self.reference());
+        let arguments = ["ls-remote", "--symref", "--", &self.url, &reference];
+        let listing = self.transport(Path::new("/")).run(&action, &arguments).await?;
+        let values: Vec<_> =
+            listing.lines().filter_map(|line| line.strip_suffix(&reference)?.strip_suffix('\t')).collect();
+        let commit = values.iter().find(|value| value.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let what = self.branch.as_ref().map_or("default branch".to_owned(), |branch| format!("branch `{branch}`"));
+        let commit = commit.ok_or_else(|| Error::NoBase { repository: self.shown(), what })?;
+        let default = values.iter().find_map(|value| value.strip_prefix("ref: refs/heads/")).map(str::to_owned);
+        Ok((commit.to_string(), self.branch.clone().or(default)))
+    }
+}
+
+#[derive(Clone)]
+pub struct Mirror {
+    pub(crate) site: Arc<Site>,
+    remote: Remote,
+    /// Holds the bare repository, and the shelves of base checkouts and set-up layers.
+    pub(crate) folder: PathBuf,
+}
+
+impl Mirror {
+    pub fn new(site: &Arc<Site>, remote: Remote) -> Self {
+        let key = Digest::of(format!("{}\n{}", remote.shown(), remote.branch.as_deref().unwrap_or_default()));
+        Self { site: site.clone(), folder: site.root().join("mirrors").join(key.short()), remote }
+    }
+
+    pub(crate) fn bare(&self) -> PathBuf {
+        self.folder.join("git")
+    }
+
+    fn has(&self, commit: &str) -> bool {
+        Repository::open_bare(self.bare()).is_ok_and(|repository| {
+            Oid::from_str_ext(commit, repository.object_format()).and_then(|id| repository.find_commit(id)).is_ok()
+        })
+    }
+
+    /// Fetches the base branch, unless the mirror has `commit` already.
+    pub(crate) async fn ensure(&self, commit: &str) -> Result<()> {
+        if self.has(commit) {
+            return Ok(());
+        }
+        let _lock = cache::lock(self.folder.join("lock")).await?;
+        let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
+        let init = ["init", "--quiet", "--bare", "--template=", "--initial-branch=base", format, "git"];
+        // Under our lock, a lock of git's can only be a dead fetch's.
+        for stale in ["refs/heads/base.lock", "config.lock", "HEAD.lock", "shallow.lock", "packed-refs.lock"] {
+            let _ = std::fs::remove_file(self.bare().join(stale));
+        }
+        Git::sealed(&self.folder).run("create a mirror", &init).await?;
+        let (action, refspec) =
+            (format!("fetch {}", self.remote.shown()), format!("+{}:refs/heads/base", self.remote.reference()));
+        let mut git = self.remote.transport(&self.bare());
+        // Objects arrive as one synced pack, so having a commit means having all of it.
+        git.0.args(["-c", "fetch.unpackLimit=1", "-c", "gc.autoDetach=false", "-c", "maintenance.autoDetach=false"]);
+        git.0.args(["--git-dir=.", "fetch", "--quiet", "--no-tags", "--update-shallow", "--no-write-fetch-head"]);
+        git.run(&action, &["--", &self.remote.url, &refspec]).await?;
+        let what = format!("commit {commit} on its base branch any more (cancel the feature and retry it)");
+        if self.has(commit) { Ok(()) } else { Err(Error::NoBase { repository: self.remote.shown(), what }) }
+    }
+
+    /// A checkout of `commit` on the branch `base`, with its history and no remote.
+    pub(crate) async fn checkout(&self, commit: &str) -> Result<Slot> {
+        let mut slot = Slot::take(&self.folder.join("bases"), &commit[..16]).await?;
+        if slot.is_empty() {
+            let scratch = self.site.scratch()?;
+            let folder = scratch.path().join("checkout");
+            let mut clone = Git::sealed(scratch.path());
+            clone.0.args(["clone", "--quiet", "--no-checkout", "--template="]);
+            // An overlay shows other inode numbers, which must not make git read every file again.
+            for setting in
+                ["core.checkStat=minimal", "core.trustctime=false", "core.logAllRefUpdates=false", "index.version=2"]
+            {
+                clone.0.args(["--config", setting]);
+            }
+            clone
+                .0
+                .args(["--config", "user.name=Nachtwerk", "--config", "user.email=nachtwerk@localhost"])
+                .arg(self.bare());
+            let lock = cache::lock(self.folder.join("lock")).await?;
+            clone.run("check out the base", &["checkout"]).await?;
+            drop(lock);
+            let check_out = ["-c", "checkout.workers=0", "checkout", "--quiet", "--force", "-B", "base", commit];
+            for arguments in [&check_out[..], &["remote", "remove", "origin"]] {
+                Git::sealed(&folder).run("check out the base", arguments).await?;
+            }
+            slot.fill(&folder).await?;
+        }
+        Ok(slot)
+    }
+
+    /// Creates `branch` at `commit`. It is safe to repeat, and never moves a branch that exists.
+    pub(crate) async fn push(&self, from: &Path, commit: &str, branch: &str) -> Result<()> {
+        if self.bare().join("shallow").exists() {
+            std::fs::copy(self.bare().join("shallow"), from.join("shallow")).at(from)?;
+        }
+        let (lease, refspec) =
+            (format!("--force-with-lease=refs/heads/{branch}:"), format!("{commit}:refs/heads/{branch}"));
+        let arguments =
+            ["--git-dir=.", "push", "--quiet", "--no-follow-tags", &lease, "--", &self.remote.url, &refspec];
+        match self.remote.transport(from).run(&format!("push to {}", self.remote.shown()), &arguments).await {
+            Err(Error::Git { detail, .. }) if detail.contains("rejected]") => {
+                let detail =
+                    if detail.contains("(stale info)") { "it exists with other commits".into() } else { detail };
+                Err(Error::PushRefused { branch: branch.to_owned(), detail })
+            }
+            other => other.map(drop),
+        }
+    }
+}

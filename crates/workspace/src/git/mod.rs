@@ -1,0 +1,17 @@
+//! Git: the `git` program for transport and base checkouts, libgit2 for objects.
+
+mod attributes;
+mod ignores;
+mod index;
+mod layer;
+mod mirror;
+mod program;
+mod snapshot;
+mod tree;
+
+pub(crate) use ignores::keep_only_ignored;
+pub(crate) use layer::{write_changes, write_layer};
+pub use mirror::{Mirror, Remote};
+pub use program::tether;
+pub(crate) use snapshot::snapshot;
+pub(crate) use tree::{Became, changes, pack};

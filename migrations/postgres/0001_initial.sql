@@ -1,0 +1,116 @@
+-- The same tables as for SQLite. Times are milliseconds since 1970, flags are 0 or 1, money is millionths of a dollar.
+
+CREATE TABLE features (
+    id TEXT PRIMARY KEY,
+    project TEXT NOT NULL,
+    repository TEXT NOT NULL,
+    title TEXT NOT NULL,
+    spec TEXT,
+    parent TEXT REFERENCES features (id),
+    -- Who may run its steps: '' for any daemon, or the feature's own id for `nachtwerk run`.
+    queue TEXT NOT NULL,
+    run TEXT NOT NULL,
+    status TEXT NOT NULL,
+    reason TEXT NOT NULL DEFAULT '',
+    -- 1 while it waits for its takt.
+    held BIGINT NOT NULL,
+    branch TEXT,
+    commit_id TEXT,
+    pull_request TEXT,
+    queued_at BIGINT NOT NULL,
+    updated_at BIGINT NOT NULL,
+    simulated BIGINT NOT NULL
+);
+CREATE INDEX features_held ON features (queue, project, queued_at) WHERE held = 1;
+CREATE INDEX features_parent ON features (parent) WHERE parent IS NOT NULL;
+
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    feature TEXT NOT NULL REFERENCES features (id),
+    graph TEXT NOT NULL,
+    events BIGINT NOT NULL,
+    simulated BIGINT NOT NULL
+);
+
+CREATE TABLE events (
+    run TEXT NOT NULL REFERENCES runs (id),
+    number BIGINT NOT NULL,
+    body TEXT NOT NULL,
+    at BIGINT NOT NULL,
+    simulated BIGINT NOT NULL,
+    PRIMARY KEY (run, number)
+);
+
+-- Artifacts, pinned graphs and git packs.
+CREATE TABLE blobs (
+    digest TEXT NOT NULL,
+    simulated BIGINT NOT NULL,
+    body BYTEA NOT NULL,
+    PRIMARY KEY (digest, simulated)
+);
+
+CREATE TABLE steps (
+    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    run TEXT NOT NULL REFERENCES runs (id),
+    feature TEXT NOT NULL REFERENCES features (id),
+    project TEXT NOT NULL,
+    queue TEXT NOT NULL,
+    -- When its feature was queued: older features finish first.
+    turn BIGINT NOT NULL,
+    task TEXT NOT NULL,
+    open BIGINT NOT NULL DEFAULT 1,
+    worker TEXT,
+    epoch BIGINT NOT NULL DEFAULT 0,
+    -- How often a worker vanished while it held the step.
+    crashes BIGINT NOT NULL DEFAULT 0,
+    -- When it can next be claimed: the end of a pause after a fault, or of a lease.
+    due_at BIGINT NOT NULL,
+    started_at BIGINT,
+    ended_at BIGINT,
+    result TEXT,
+    log TEXT,
+    simulated BIGINT NOT NULL
+);
+CREATE INDEX steps_open ON steps (queue, turn, id) WHERE open = 1;
+CREATE INDEX steps_feature ON steps (feature, open);
+
+CREATE TABLE escalations (
+    run TEXT NOT NULL REFERENCES runs (id),
+    -- The event that led to it.
+    number BIGINT NOT NULL,
+    question TEXT NOT NULL,
+    answer TEXT,
+    asked_at BIGINT NOT NULL,
+    simulated BIGINT NOT NULL,
+    PRIMARY KEY (run, number)
+);
+
+CREATE TABLE outbox (
+    id TEXT PRIMARY KEY,
+    body TEXT NOT NULL,
+    attempts BIGINT NOT NULL DEFAULT 0,
+    due_at BIGINT NOT NULL,
+    simulated BIGINT NOT NULL
+);
+
+CREATE TABLE ledger (
+    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    feature TEXT NOT NULL REFERENCES features (id),
+    run TEXT NOT NULL REFERENCES runs (id),
+    step BIGINT NOT NULL REFERENCES steps (id),
+    node TEXT NOT NULL,
+    model TEXT NOT NULL,
+    input BIGINT NOT NULL,
+    output BIGINT NOT NULL,
+    cache_read BIGINT NOT NULL,
+    cache_write BIGINT NOT NULL,
+    -- NULL where the model has no price: unknown is not zero.
+    cost BIGINT,
+    at BIGINT NOT NULL,
+    simulated BIGINT NOT NULL
+);
+CREATE INDEX ledger_run ON ledger (run);
+CREATE INDEX ledger_feature ON ledger (feature);
+
+-- 'all', 'project:<name>' or 'feature:<id>'.
+CREATE TABLE pauses (scope TEXT PRIMARY KEY);

@@ -21,6 +21,6 @@ mod worker;
 pub use error::{Error, Result};
 pub use factory::Factory;
 pub use nachtwerk_store::Scope;
-pub use operations::Reply;
+pub use operations::{Key, Reply};
 pub use order::{Order, read_spec};
 pub use worker::{Shift, Worker};

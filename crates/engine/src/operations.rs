@@ -1,12 +1,13 @@
 //! What an operator can do. Each operation needs only the database, so all work while the daemon is down.
 
 use std::collections::HashMap;
+use std::str::FromStr;
 
 use nachtwerk_core::artifact::Blob;
 use nachtwerk_core::budget::Micros;
 use nachtwerk_core::run::{Answer, Choice, Event, Illegal, Status};
 use nachtwerk_core::text::{printable, slug, suggest};
-use nachtwerk_store::{Delivery, Feature, Filter, Scope};
+use nachtwerk_store::{Feature, Filter, Scope};
 use nachtwerk_workspace::random_hex;
 
 use crate::factory::{Start, With};
@@ -20,6 +21,21 @@ pub struct Reply {
     pub text: String,
     pub rounds: Option<u32>,
     pub budget: Option<Micros>,
+}
+
+/// The name of a foreground run, which becomes part of its branch's.
+#[derive(Clone)]
+pub struct Key(String);
+
+impl FromStr for Key {
+    type Err = &'static str;
+
+    fn from_str(key: &str) -> std::result::Result<Self, Self::Err> {
+        let is_plain = key.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte));
+        let fits = is_plain && (1..=100).contains(&key.len()) && !key.starts_with('-');
+        fits.then(|| Self(key.to_owned()))
+            .ok_or("it becomes part of a branch name; use up to 100 letters, digits, `-` and `_`")
+    }
 }
 
 impl Factory {
@@ -81,17 +97,8 @@ impl Factory {
     }
 
     /// Starts a run that only a worker for its own queue takes, or finds the one with this key.
-    pub async fn start_foreground(&self, order: &Order, key: Option<&str>) -> Result<String> {
-        let id = key.map_or_else(|| format!("{}-{}", order.name, random_hex(3)), str::to_owned);
-        if id.is_empty()
-            || id.len() > 100
-            || id.starts_with('-')
-            || !id.bytes().all(|b| b.is_ascii_alphanumeric() || b"-_".contains(&b))
-        {
-            return Err(Error::Input(format!(
-                "the key `{id}` becomes part of a branch name; use letters, digits, `-` and `_`"
-            )));
-        }
+    pub async fn start_foreground(&self, order: &Order, key: Option<Key>) -> Result<String> {
+        let id = key.map_or_else(|| format!("{}-{}", order.name, random_hex(3)), |key| key.0);
         if self.queue(order, &id, &id, true).await? {
             return Ok(id);
         }
@@ -116,19 +123,11 @@ impl Factory {
             id: id.to_owned(),
             project: order.project.name.clone(),
             repository: order.project.remote().shown(),
-            title: String::new(),
-            spec: None,
-            parent: None,
             queue: queue.to_owned(),
             run: format!("{id}#1"),
             queued_at: self.store.now().await?,
             simulated: order.project.simulated,
-            status: Status::Queued,
-            reason: String::new(),
-            held: !released,
-            paused: false,
-            question: None,
-            delivery: Delivery::default(),
+            ..Feature::default()
         };
         match self.start(&Start::new(feature, &order.graph, order.spec.as_ref(), &order.base, released, None)?).await {
             Err(Error::Store(nachtwerk_store::Error::Conflict)) => Ok(false),

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
+use nachtwerk_engine::Key;
 use nachtwerk_engine::config::Dollars;
 
 /// A dark software factory: approved specs in, verified pull requests or clear questions out.
@@ -135,7 +136,7 @@ pub struct Run {
     pub model: Option<String>,
     /// Names the run and its branch; the same key resumes it
     #[arg(long)]
-    pub key: Option<String>,
+    pub key: Option<Key>,
 }
 
 #[derive(Args)]

@@ -60,7 +60,7 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     config.check()?;
     let factory = Factory::open(config).await?;
     let site = Worker::prepare(&factory).await?;
-    let id = factory.start_foreground(&order, key.as_deref()).await?;
+    let id = factory.start_foreground(&order, key).await?;
     let worker = Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project });
     attend(&worker, false, &format!("{id}: if this is interrupted, the same command with `--key {id}` resumes it"))
         .await?;

@@ -13,7 +13,7 @@ const SELECT: &str = "SELECT features.*, escalations.question,
     FROM features LEFT JOIN escalations
         ON escalations.run = features.run AND answer IS NULL AND status IN ('escalated', 'waiting')";
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Feature {
     pub id: String,
     pub project: String,

@@ -14,7 +14,9 @@ use crate::{Digest, words};
 
 words! {
     /// The status of a feature.
+    #[derive(Default)]
     Status {
+        #[default]
         Queued = "queued",
         Running = "running",
         Waiting = "waiting",
@@ -143,7 +145,7 @@ pub enum Effect {
 }
 
 /// All that a worker needs to know to run one step.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub node: String,
     /// Of the innermost loop; 1 outside loops.

@@ -1,0 +1,99 @@
+use nachtwerk_formats::spec::{self, Error};
+use proptest::prelude::*;
+
+fn criteria(text: &str) -> Vec<String> {
+    spec::read(text, "file")
+        .unwrap()
+        .criteria
+        .iter()
+        .map(|criterion| format!("{}={}", criterion.id, criterion.text))
+        .collect()
+}
+
+#[test]
+fn ids_are_kept_as_written_and_counted_otherwise() {
+    let section = |body: &str| criteria(&format!("# T\n\n## Acceptance Criteria\n\n{body}\n\n## Notes\n\n- not one\n"));
+    for body in [
+        "- AC-1: One\n- AC-10: Two",
+        "- [ ] **AC-1** — One\n- [x] **AC-10:** Two",
+        "1. AC-1 One\n2. [AC-10] Two",
+        "AC-1: One\n\nAC-10: Two",
+        "### AC-1: One\n\n### AC-10\n\nTwo",
+        "**AC-1: One**\n\n**AC-10: Two**",
+        "| Id | Text |\n|---|---|\n| AC-1 | One |\n| AC-10 | Two |",
+    ] {
+        assert_eq!(section(body), ["AC-1=One", "AC-10=Two"], "{body}");
+    }
+    assert_eq!(section("3. One\n**More**\n4) Two"), ["3=One", "4=Two"]);
+    assert_eq!(section("1. One\n1. Two"), ["1=One", "2=Two"]);
+    assert_eq!(section("* UTF-8 is read\n* HTTP 404: is shown"), ["1=UTF-8 is read", "2=HTTP 404: is shown"]);
+}
+
+#[test]
+fn what_is_nested_or_continued_belongs_to_its_criterion() {
+    let text = "## Akzeptanzkriterien\nEinleitung.\n\n### Gruppe\n- [ ] AK-1: Angenommen A,\nwenn B,\n  dann C\n  - [ ] genauer\n\n  ```\n  - Code\n  ```\n- [ ] AK-2: D\n\nNachwort.";
+    assert_eq!(criteria(text), ["AK-1=Angenommen A, wenn B, dann C\n- [ ] genauer\n```\n- Code\n```", "AK-2=D"]);
+}
+
+#[test]
+fn examples_comments_and_appended_reports_hold_no_criteria() {
+    let text = "```\n## Acceptance criteria\n- example\n```\n## Acceptance criteria\n<!--\n- old\n-->\n- One <!-- hm -->\n- `<!--` is text\n## QA\n## Acceptance criteria\n- tested";
+    assert_eq!(criteria(text), ["1=One", "2=`<!--` is text"]);
+}
+
+#[test]
+fn a_section_for_each_story_counts_each_time() {
+    let text = "### Story A\n#### Acceptance Criteria\n1. One\n2. Two\n### Story B\n#### Acceptance Criteria\n1. Three";
+    assert_eq!(criteria(text), ["1.1=One", "1.2=Two", "2.1=Three"]);
+}
+
+#[test]
+fn title_and_status_are_found_in_their_usual_places() {
+    for head in [
+        "# Export\n**Status:** Planned",
+        "Export\n======\n\n## Status\n\nPlanned",
+        "---\nstatus: Planned\n---\n# Export #",
+    ] {
+        let spec =
+            spec::read(&format!("{head}\n\nAcceptance criteria:\n- One\n\n## QA\nStatus: passed"), "file").unwrap();
+        assert_eq!((spec.title.as_str(), spec.status.as_deref()), ("Export", Some("Planned")), "{head}");
+    }
+}
+
+#[test]
+fn a_spec_that_cannot_be_judged_is_refused_with_its_line() {
+    let refusal = |text| spec::read(text, "file").unwrap_err();
+    assert_eq!(refusal("# T\n- a wish"), Error::NoSection);
+    assert_eq!(refusal("# T\n## Acceptance criteria\nTo do."), Error::EmptySection(2));
+    assert_eq!(refusal("## Kriterien\n- AK-1: a\n- [ ]"), Error::EmptyCriterion(3));
+    assert_eq!(
+        refusal("## Kriterien\n- AK-1: a\n- AK-1: b"),
+        Error::RepeatedId { id: "AK-1".into(), line: 3, first: 2 }
+    );
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(500))]
+
+    #[test]
+    fn how_a_file_was_saved_does_not_matter(
+        texts in prop::collection::vec("[A-ZÄ][a-zöß]{3,8}( [a-z]{1,8}){0,5}", 1..12),
+        bom in "\u{feff}?",
+        end in "\n|\r\n",
+        heading in "## Acceptance criteria|### ACCEPTANCE  CRITERIA:|\\*\\*Akzeptanzkriterien\\*\\*|## 3\\. Abnahmekriterien ",
+        marker in "(-|\\*|- \\[ \\]|- \\[x\\]|1\\.)( |  |\t)",
+        gap in 1..3_usize,
+    ) {
+        let items: String = texts.iter().zip(1..).map(|(text, n)| format!("{marker}AC-{n}: {text} {}", end.repeat(gap))).collect();
+        let expected: Vec<_> = texts.iter().zip(1..).map(|(text, n)| format!("AC-{n}={text}")).collect();
+        prop_assert_eq!(criteria(&format!("{bom}{heading}{end}{items}")), expected);
+    }
+
+    #[test]
+    fn any_text_gives_unique_ids_or_a_refusal(text in "(## Criteria\n|- |AC-|[0-9]|[.:|#*`~]|\n|  |<!--|-->|---|ä|\\[ \\]){0,60}") {
+        if let Ok(spec) = spec::read(&text, "file") {
+            let ids: std::collections::HashSet<_> = spec.criteria.iter().map(|criterion| &criterion.id).collect();
+            prop_assert!(!ids.is_empty() && ids.len() == spec.criteria.len());
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The shipped examples and the commands that only read.
+
+use serde_json::json;
+
+use crate::world::{World, checkout, has};
+
+#[test]
+fn the_example_configuration_loads_with_every_key_in_use() {
+    let mut world = World::new();
+    for name in ["nachtwerk.toml", "projects/shop.toml"] {
+        let text = std::fs::read_to_string(checkout().join("config").join(name)).unwrap();
+        // A setting that is left out stands behind a `#` with no space after it.
+        let lines =
+            text.lines().map(|line| line.strip_prefix('#').filter(|rest| !rest.starts_with(' ')).unwrap_or(line));
+        let needs_more = |line: &&str| line.starts_with("database") || line.starts_with("toolchains");
+        world.write(&format!("home/{name}"), lines.filter(|line| !needs_more(line)).collect::<Vec<_>>().join("\n"));
+    }
+    let variables = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "LOCAL_MODEL_KEY", "GITHUB_TOKEN", "NACHTWERK_WEBHOOK"];
+    world.env = variables.map(|name| (name.to_owned(), "http://made-up.invalid".to_owned())).into();
+    has(world.ok("daemon --once").err, "projects: shop");
+}
+
+#[test]
+fn the_graph_in_the_docs_runs() {
+    let world = World::new();
+    let page = std::fs::read_to_string(checkout().join("docs/graphs.md")).unwrap();
+    world.write("g.toml", page.split("```toml\n").nth(1).unwrap().split("```").next().unwrap());
+    assert_eq!(world.ok("run g.toml --repo repo --check true --json").json()["status"], "delivered");
+}
+
+#[test]
+fn the_shipped_graph_is_listed_proven_and_drawn() {
+    let world = World::new();
+    assert_eq!(world.ok("graph list --json").json()["graphs"][0]["name"], "factory");
+    has(world.ok("graph check factory").out, "all five proofs hold");
+    for (format, start) in [("svg", "<?xml"), ("dot", "digraph"), ("mermaid", "flowchart")] {
+        let drawing = world.ok(&format!("graph show factory --format {format}")).out;
+        assert!(
+            drawing.starts_with(start) && drawing.contains("plan_review") && drawing.contains("until passed"),
+            "{drawing}"
+        );
+    }
+}
+
+#[test]
+fn specs_and_takts_are_shown_as_understood() {
+    let world = World::new();
+    let criteria = json!([{ "id": "AC-1", "text": "`sh greet NAME` prints `hello NAME`." }]);
+    assert_eq!(
+        world.ok("spec show hello.md --json").json(),
+        json!({ "title": "Greet by name", "status": null, "criteria": criteria })
+    );
+    let ticks = world.call(&[
+        "takt",
+        "next",
+        "30 2 * * *",
+        "--tz",
+        "Europe/Berlin",
+        "--after",
+        "2027-03-27T12:00:00Z",
+        "-n",
+        "2",
+    ]);
+    assert_eq!(ticks.exits(0).out, "2027-03-28T03:00:00+02:00\n2027-03-29T02:30:00+02:00\n");
+}

@@ -1,0 +1,41 @@
+//! Behaviour through the real binary, with real sandboxes and git. The model, GitHub and the webhook are simulated.
+
+/// Runs each `async fn(World)` once on each database.
+macro_rules! on_both {
+    ($($test:ident),+ $(,)?) => {
+        mod sqlite {
+            $(#[tokio::test(flavor = "multi_thread")]
+            async fn $test() {
+                crate::world::bounded(super::$test(crate::world::World::new())).await;
+            })+
+        }
+        mod postgres {
+            $(#[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs Postgres; tests/run starts one"]
+            async fn $test() {
+                crate::world::bounded(super::$test(crate::world::World::on_postgres().await)).await;
+            })+
+        }
+    };
+}
+
+mod agents;
+mod bad_input;
+mod commits;
+mod daemon;
+mod delivery;
+mod docs;
+mod factory;
+mod isolation;
+mod script;
+mod setup;
+mod verify;
+mod world;
+
+#[test]
+fn no_test_file_is_left_out() {
+    for file in std::fs::read_dir(world::checkout().join("tests/e2e")).unwrap() {
+        let name = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
+        assert!(name == "main" || include_str!("main.rs").contains(&format!("mod {name};")), "{name}");
+    }
+}

@@ -120,7 +120,10 @@ impl Worker {
         // Apart from the steps, since a remote or a webhook that hangs must not hold them up.
         let stop = CancellationToken::new();
         let keep_beat = async {
-            while matches!(self.shift, Shift::Daemon) {
+            if !matches!(self.shift, Shift::Daemon) {
+                return;
+            }
+            loop {
                 self.beat(&mut troubles).await;
                 sleep(POLL * 2).await;
             }

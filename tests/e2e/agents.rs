@@ -46,8 +46,9 @@ async fn the_usual_openai_variables_are_enough() {
     let mut world = World::new();
     let provider = world.model(vec![rule("", [implement(), done()])]).await;
     world.env = vec![("OPENAI_API_KEY".into(), KEY.into()), ("OPENAI_BASE_URL".into(), format!("{}/v1", provider.url))];
-    assert_eq!(world.run(BUILDER, &["--model", "qwen"]).exits(0).json()["status"], "done");
-    has(&requests(&provider, "")[0], r#""model":"qwen""#);
+    assert_eq!(world.run(BUILDER, &["--model", "qwen3-max"]).exits(0).json()["status"], "done");
+    has(&requests(&provider, "")[0], r#""model":"qwen3-max""#);
+    lacks(&requests(&provider, "")[0], "reasoning_effort");
     assert_eq!(world.show("f")["cost"]["dollars"], json!(null));
 }
 
@@ -65,11 +66,13 @@ async fn an_invalid_artifact_goes_back_to_its_author() {
     let plan = |criterion| {
         submit(json!({ "task_plan": { "tasks": [{ "id": "1", "description": "", "criteria": [criterion] }] } }))
     };
-    let provider = world.model(vec![rule("", [done(), plan("AC-2"), plan("AC-1")])]).await;
+    let provider = world.model(vec![rule("", [done(), plan("AC-2"), submit(json!("oops")), plan("AC-1")])]).await;
     world.run("plan = { kind = 'agent', role = 'planner', prompt = 'p.md', gives = ['task_plan'] }", &[]).exits(0);
     let results = results(&provider, "");
     has(&results[0], "`task_plan` is missing");
     has(&results[1], "criterion `AC-1` has no task");
+    has(&results[2], "not a JSON object");
+    lacks(requests(&provider, "").concat(), "oops");
     lacks(&requests(&provider, "")[0], "Greet by name");
 }
 
@@ -146,7 +149,8 @@ async fn an_outage_is_waited_out_and_a_wrong_key_is_one_question() {
         200,
         "event: error\ndata: {\"type\":\"error\",\"error\":{\"type\":\"overloaded_error\"}}\n\n",
     ));
-    (0..4).for_each(|_| provider.fail_next(Failure::new(529, "overloaded")));
+    provider.fail_next(Failure::new(200, "data: {\"type\":\"ping\"}\n\n"));
+    (0..3).for_each(|_| provider.fail_next(Failure::new(529, "overloaded")));
     world.run(BUILDER, &[]).exits(0);
     assert_eq!(world.steps("f"), ["build fault", "build done"]);
 
@@ -165,12 +169,13 @@ async fn an_outage_is_waited_out_and_a_wrong_key_is_one_question() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_long_conversation_drops_old_results() {
     let mut world = World::new();
-    let mut turns = vec![shell("seq 100000"); 20];
+    let mut turns = vec![call("edit", json!({ "path": "/tmp/big", "new": "x".repeat(50_000) })); 10];
+    turns.extend(vec![shell("seq 100000"); 10]);
     turns.extend([implement(), done()]);
     let provider = world.model(vec![rule("", turns)]).await;
     world.run(BUILDER, &[]).exits(0);
     let results = results(&provider, "");
-    has(&results[0], "dropped");
+    assert!(requests(&provider, "").iter().all(|body| body.len() < 500_000));
     has(&results[19], "100000");
 }
 

@@ -50,7 +50,7 @@ proptest! {
         world.git(r"
             mkdir -p a/a a/b/out b; for f in a/a/a a/a/f.txt a/b/a a/b/out/a a/x.log b/b; do echo $f > $f; done
             printf 'old\r\n' > b/f.txt; git add -A
-            printf 'out/\n*.log\n!keep.log\n' > .gitignore; printf '*.txt text=auto\n*.bat text eol=crlf\n' > .gitattributes
+            printf 'out/\n*.log\n!keep.log\n*.{txt,bat}\n' > .gitignore; printf '*.txt text=auto\n*.bat text eol=crlf\n' > .gitattributes
             git add -A; git commit -qm second; git clone -q . ../plain");
         let scripts: Vec<_> = steps.iter().map(|changes| changes.join("\n")).collect();
         build(&world, &scripts).exits(0);
@@ -93,6 +93,7 @@ fn nothing_that_a_builder_does_to_git_takes_effect() {
 fn what_cannot_be_committed_faithfully_is_refused() {
     for (script, cause) in [
         ("echo '*.bin filter=lfs' > .gitattributes; echo x > a.bin", "git filter `lfs`"),
+        ("echo 'a working-tree-encoding=UTF-16' > .gitattributes; echo x > a", "UTF-16"),
         ("truncate -s 101M big", "larger than 100 MiB"),
     ] {
         has(&build(&World::new(), &[script.into()]).exits(3).json()["question"]["detail"], cause);

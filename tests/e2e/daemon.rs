@@ -15,6 +15,7 @@ on_both!(
     a_blocked_agent_frees_its_slot_and_gets_its_answer,
     a_spent_budget_and_an_exhausted_loop_ask_for_more,
     approvals_pauses_cancelling_and_retrying,
+    a_remote_that_is_gone_at_the_takt_becomes_a_question,
     one_bad_record_or_project_holds_up_no_other,
 );
 
@@ -223,4 +224,13 @@ async fn one_bad_record_or_project_holds_up_no_other(world: World) {
     eventually("the question", || {
         world.show("gone-hello")["question"]["detail"].to_string().contains("no project `gone`")
     });
+}
+
+async fn a_remote_that_is_gone_at_the_takt_becomes_a_question(world: World) {
+    world.project(QUICK, "");
+    world.ok("submit hello.md");
+    world.git("mv .git ../moved");
+    world.sql("UPDATE features SET queued_at = 0").await;
+    world.start("daemon").until("p-hello: escalated");
+    has(&world.show("p-hello")["question"]["detail"], "git cannot fetch");
 }

@@ -1,7 +1,7 @@
 //! A branch on any remote, and one pull request, never two.
 
 use nachtwerk_sim::Failure;
-use nachtwerk_sim::github::{self, GitHub, Repository};
+use nachtwerk_sim::github::{self, GitHub, PullRequest, Repository};
 use serde_json::json;
 
 use crate::script::*;
@@ -39,11 +39,15 @@ async fn a_lost_reply_opens_no_second_pull_request_even_if_the_first_was_closed(
 async fn a_refused_token_asks_and_the_answer_repeats_only_the_delivery() {
     let mut world = World::new();
     let github = on_github(&mut world, "").await;
+    let earlier =
+        PullRequest { head: "nachtwerk/p-hello".into(), closed: true, commit: "0".repeat(40), ..Default::default() };
+    github.change(|repository| repository.pulls.push(earlier));
     github.fail_next(Failure::new(403, json!({ "message": "Resource not accessible by personal access token" })));
     has(&world.night()["question"]["detail"], "Resource not accessible");
     world.ok("retry p-hello");
     world.ok("daemon --once");
     assert_eq!(world.steps("p-hello"), ["build passed", "accept passed", "out stopped", "out done"]);
+    has(&world.show("p-hello")["pull_request"], "/pull/2");
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -64,10 +68,12 @@ async fn the_pull_request_claims_only_what_was_checked_and_fits() {
 #[test]
 fn someone_elses_branch_is_never_overwritten() {
     let world = World::new();
-    world.git("git branch nachtwerk/f");
-    let ran = world.run(&[COMMAND_BUILDER, DELIVERY].concat(), &["--check", "true"]).exits(3);
-    has(&ran.json()["question"]["detail"], "it exists with other commits");
-    assert_eq!(world.git("git rev-parse nachtwerk/f"), world.git("git rev-parse main"));
+    world.project(&[COMMAND_BUILDER, DELIVERY].concat(), "checks = ['true']");
+    world.ok("submit hello.md");
+    world.git("git branch nachtwerk/p-hello; git branch nachtwerk/f");
+    has(&world.night()["question"]["detail"], "it exists with other commits");
+    assert_eq!(world.git("git rev-parse nachtwerk/p-hello"), world.git("git rev-parse main"));
+    has(world.run(&[COMMAND_BUILDER, DELIVERY].concat(), &["--check", "true"]).exits(2).err, "already has a branch");
 }
 
 #[test]

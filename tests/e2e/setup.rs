@@ -3,7 +3,7 @@
 use axum::Router;
 use axum::routing::get;
 
-use crate::script::DELIVERY;
+use crate::script::*;
 use crate::world::{World, has, lacks};
 
 #[test]
@@ -76,4 +76,34 @@ async fn only_set_up_reaches_the_registry_and_only_that() {
     let log = world.ok("logs p-hello --json").json()["steps"][0]["log"].take();
     assert_eq!(log, "from-registry from-registry later:\n");
     lacks(log, "elsewhere");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_set_up_in_mid_run_does_not_make_the_builders_files_look_old() {
+    let mut world = World::new();
+    let provider = world.model(vec![rule("", [shell("touch other"), done()])]).await;
+    provider.change(|model| model.hold = Some(String::new()));
+    let nodes =
+        [&COMMAND_BUILDER.replace("build =", "first ="), &BUILDER.replace("'spec'", "'first.build_result'"), DELIVERY]
+            .concat();
+    let settings = "setup = 'touch ~/built'\nchecks = ['test ! ~/built -nt greet']";
+    world.project(&nodes, settings);
+    world.ok("submit hello.md --now");
+    let mut daemon = world.start("daemon");
+    provider.until(|model| !model.requests.is_empty()).await;
+    world.project(&nodes, &format!("{settings}\nenv.CHANGED = 'yes'"));
+    provider.change(|model| model.hold = None);
+    daemon.until("p-hello: accept passed");
+}
+
+#[test]
+#[ignore = "needs curl; tests/run installs it"]
+fn a_registry_that_is_down_uses_no_round() {
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    let (world, registry) = (World::new(), socket.local_addr().unwrap());
+    let nodes = format!("build = {{ kind = 'command', run = 'touch deps.lock', gives = ['build_result'] }}{DELIVERY}");
+    world.project(&nodes, &format!("setup = '''test ! -e deps.lock || curl -f --noproxy '' {registry}/'''\nsetup_hosts = ['{registry}']\nchecks = ['true']"));
+    assert_eq!(world.night()["question"]["problem"], "environment");
+    assert_eq!(world.steps("p-hello")[1..], ["accept fault"; 5]);
 }

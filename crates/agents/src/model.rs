@@ -56,6 +56,17 @@ pub(crate) struct Reading {
 pub(crate) fn read_reply(api: Api, body: &str) -> Reading {
     let streamed = body.lines().filter_map(|line| line.strip_prefix("data:"));
     let mut reading = Reading::default();
+    let ends = [
+        "message_stop",
+        "[DONE]",
+        "\"finish_reason\":\"",
+        "\"finish_reason\": \"",
+        "response.completed",
+        "response.incomplete",
+    ];
+    if streamed.clone().next().is_some() && !streamed.clone().any(|event| ends.iter().any(|end| event.contains(end))) {
+        reading.error = Some("the stream broke off".into());
+    }
     for event in std::iter::once(body).chain(streamed).filter_map(|json| serde_json::from_str::<Value>(json).ok()) {
         let find = |name: &str| {
             [&event, &event["message"], &event["response"]].map(|part| &part[name]).into_iter().find(|v| v.is_object())

@@ -27,12 +27,15 @@ pub struct NewPullRequest<'a> {
     pub head: &'a str,
     pub base: &'a str,
     pub body: &'a str,
+    #[serde(skip)]
+    pub commit: &'a str,
 }
 
 /// Only the fields that are used, since GitHub's replies do not always fit its own schema.
 #[derive(Deserialize)]
 struct PullRequest {
     html_url: String,
+    state: String,
     head: Head,
 }
 
@@ -40,6 +43,7 @@ struct PullRequest {
 struct Head {
     #[serde(rename = "ref")]
     branch: String,
+    sha: String,
 }
 
 impl GitHub {
@@ -53,14 +57,14 @@ impl GitHub {
 
     /// The address of the pull request for `new.head`, whether it was there or is new.
     pub async fn pull_request(&self, new: &NewPullRequest<'_>) -> Result<String, Error> {
-        if let Some(found) = self.find(new.head).await? {
+        if let Some(found) = self.find(new).await? {
             return Ok(found);
         }
         match self.api.post::<_, PullRequest>(self.route(), Some(new)).await {
             Ok(created) => Ok(created.html_url),
             Err(octocrab::Error::GitHub { source, .. }) if details(&source).contains("already exists") => {
                 let cause = "GitHub has the pull request but does not list it yet".to_owned();
-                self.find(new.head).await?.ok_or(Error::Passing { cause, pause: None })
+                self.find(new).await?.ok_or(Error::Passing { cause, pause: None })
             }
             Err(error) => Err(self.explain(error)),
         }
@@ -70,13 +74,20 @@ impl GitHub {
         format!("/repos/{}/pulls", self.repository)
     }
 
-    async fn find(&self, branch: &str) -> Result<Option<String>, Error> {
+    /// A closed request for another commit belongs to earlier work under the same name.
+    async fn find(
+        &self,
+        &NewPullRequest { head: branch, commit, .. }: &NewPullRequest<'_>,
+    ) -> Result<Option<String>, Error> {
         // Without the owner, GitHub ignores the filter and lists other pull requests.
         let head = format!("{}:{branch}", self.repository.split('/').next().unwrap_or_default());
         let query = [("state", "all"), ("head", &head), ("per_page", "100")];
         let listed: Vec<PullRequest> =
             self.api.get(self.route(), Some(&query)).await.map_err(|error| self.explain(error))?;
-        Ok(listed.into_iter().find(|listed| listed.head.branch == branch).map(|found| found.html_url))
+        Ok(listed
+            .into_iter()
+            .find(|listed| listed.head.branch == branch && (listed.state == "open" || listed.head.sha == commit))
+            .map(|found| found.html_url))
     }
 
     fn explain(&self, error: octocrab::Error) -> Error {

@@ -157,7 +157,7 @@ impl Factory {
 
     /// The features that a split leads to. They share their parent's graph, base and place in the queue.
     async fn parts(&self, parent: &Feature, run: &Run, fresh: &[Blob]) -> Result<Vec<Start>> {
-        let intake = run.ending().and_then(|(finish, _)| finish.artifacts.get(&Type::Intake));
+        let intake = run.ending().and_then(|finish| finish.artifacts.get(&Type::Intake));
         let (Status::Split, Some(intake), Some(spec)) = (run.status(), intake, run.spec()) else {
             return Ok(Vec::new());
         };
@@ -210,11 +210,7 @@ impl Factory {
             status,
             held: !run.is_released() && !status.has_ended(),
             pause: with.pause,
-            reason: run
-                .ending()
-                .filter(|(_, private)| !private)
-                .map(|(finish, _)| finish.summary.clone())
-                .unwrap_or_default(),
+            reason: run.reason(),
             blobs: with.blobs,
             step: with.step,
             delivery: &with.delivery,

@@ -22,7 +22,7 @@ pub fn load(name: &str, folder: &Path) -> Result<Graph> {
     let (text, checked) = if let Some(text) = embedded(&format!("{name}.toml")) {
         let checked = Graph::check(&text, &|file| embedded(file).ok_or_else(|| "it is not shipped".into()));
         (text, checked)
-    } else if !path.exists() && !name.contains(['/', '.']) {
+    } else if !path.is_file() && !name.contains(['/', '.']) {
         return Err(Error::Input(format!(
             "there is no graph `{name}`; give the path of a file, or {}",
             suggest(name, shipped())

@@ -54,7 +54,10 @@ impl Factory {
     pub async fn submit(&self, orders: &[Order], now: bool) -> Result<Vec<(String, bool)>> {
         let mut ids = HashMap::new();
         for order in orders {
-            let (id, _) = self.place(order).await?;
+            let (id, is_free) = self.place(order).await?;
+            if is_free {
+                order.refuse_taken_branch(&id).await?;
+            }
             if ids.insert(id.clone(), &order.spec).is_some_and(|other| *other != order.spec) {
                 return Err(Error::Input(format!(
                     "two of these specs would both become `{id}`; rename one of the files"
@@ -70,6 +73,13 @@ impl Factory {
                     break (id, is_free);
                 }
             });
+            if let Some((id, false)) = submitted.last().filter(|_| now) {
+                let released = Event::Released { base: Some(order.base.clone()) };
+                match self.record(&self.feature(id).await?, &released, &With::default()).await {
+                    Ok(_) | Err(Error::Illegal { .. }) => {}
+                    Err(error) => return Err(error),
+                }
+            }
         }
         Ok(submitted)
     }
@@ -84,7 +94,7 @@ impl Factory {
             match self.store.feature(&id).await? {
                 None => return Ok((id, true)),
                 Some(other) if other.project != order.project.name || !other.queue.is_empty() => version += 1,
-                Some(same) if same.spec == digest && same.simulated == order.project.simulated => {
+                Some(same) if same.spec == digest && order.project.is_that_of(&same) => {
                     return Ok((id, false));
                 }
                 Some(earlier) if earlier.status.has_ended() => version += 1,
@@ -99,12 +109,15 @@ impl Factory {
     /// Starts a run that only a worker for its own queue takes, or finds the one with this key.
     pub async fn start_foreground(&self, order: &Order, key: Option<Key>) -> Result<String> {
         let id = key.map_or_else(|| format!("{}-{}", order.name, random_hex(3)), |key| key.0);
+        if self.store.feature(&id).await?.is_none() {
+            order.refuse_taken_branch(&id).await?;
+        }
         if self.queue(order, &id, &id, true).await? {
             return Ok(id);
         }
         let earlier = self.feature(&id).await?;
         let differences = [
-            ("queue", earlier.queue != id),
+            ("origin (it was submitted to the daemon)", earlier.queue != id),
             ("repository", earlier.repository != order.project.remote().shown()),
             ("spec", earlier.spec != order.spec.as_ref().map(|spec| Blob::json(spec).digest)),
             ("graph", self.store.graph_of(&earlier.run).await? != Blob::json(&order.graph.source).digest),
@@ -139,7 +152,15 @@ impl Factory {
         let feature = self.feature(id).await?;
         let question =
             feature.question.as_ref().ok_or(Error::Illegal { feature: id.to_owned(), source: Illegal::NoQuestion })?;
-        let offer = reply.choice.parse::<usize>().ok().and_then(|number| question.options.get(number.checked_sub(1)?));
+        // A bare `retry` would send an agent back to the same doubt, so it stands for the recommended option.
+        let recommended =
+            question.options.first().filter(|offer| offer.choice.as_str() == reply.choice && reply.text.is_empty());
+        let offer = reply
+            .choice
+            .parse::<usize>()
+            .ok()
+            .and_then(|number| question.options.get(number.checked_sub(1)?))
+            .or(recommended);
         let choice =
             offer.map(|offer| offer.choice).or(Choice::parse(&reply.choice.to_lowercase())).ok_or_else(|| {
                 let (count, last) = (question.options.len(), question.options.last().map(|offer| offer.choice));
@@ -174,6 +195,9 @@ impl Factory {
         }
         let spec = self.load(earlier.spec.as_ref()).await?;
         let order = Order::prepare(&self.config, self.config.project(Some(&earlier.project))?, spec).await?;
+        if !order.project.is_that_of(&earlier) {
+            return refuse("its project's `repository` or `simulated` has changed since, so submit the spec again");
+        }
         let number = earlier.run.rsplit('#').next().and_then(|number| number.parse().ok()).unwrap_or(1_u32) + 1;
         let feature = Feature { run: format!("{id}#{number}"), queued_at: self.store.now().await?, ..earlier.clone() };
         self.start(&Start::new(feature, &order.graph, order.spec.as_ref(), &order.base, now, Some(earlier.run))?).await

@@ -9,6 +9,8 @@ use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::{Spec, Type};
 use nachtwerk_core::graph::{Graph, Kind, Node};
 use nachtwerk_core::text::slug;
+use nachtwerk_store::Feature;
+use nachtwerk_workspace::Remote;
 use nachtwerk_workspace::sandbox::check_toolchains;
 
 use crate::config::{Config, Project, Secret};
@@ -74,11 +76,28 @@ impl Order {
         Ok(Self { project: Arc::new(project), name: slug_or(&graph.name, "run"), graph: Arc::new(graph), spec, base })
     }
 
+    /// Finding that out only at delivery would waste the whole run.
+    pub(crate) async fn refuse_taken_branch(&self, id: &str) -> Result<()> {
+        let remote = Remote { branch: Some(branch(id)), ..self.project.remote() };
+        if self.graph.before_delivery < self.graph.top.len() && remote.head().await.is_ok() {
+            return Err(Error::Input(format!(
+                "{} already has a branch {}; delete it, or choose another key or file name",
+                remote.shown(),
+                branch(id)
+            )));
+        }
+        Ok(())
+    }
+
     fn named(self, spec: &Path) -> Self {
         let name = name_of(spec);
         // A name in another script leaves no slug, and must still differ from the next one's.
         Self { name: slug_or(&name, &Digest::of(&name).short()[..8]), ..self }
     }
+}
+
+pub(crate) fn branch(feature: &str) -> String {
+    format!("nachtwerk/{feature}")
 }
 
 fn slug_or(name: &str, otherwise: &str) -> String {
@@ -88,6 +107,11 @@ fn slug_or(name: &str, otherwise: &str) -> String {
 impl Project {
     pub fn load_graph(&self) -> Result<Graph> {
         graphs::load(self.graph.as_deref().unwrap_or("factory"), &self.folder)
+    }
+
+    /// Work for one repository must not end up in another, nor a rehearsal in a real one.
+    pub(crate) fn is_that_of(&self, feature: &Feature) -> bool {
+        self.simulated == feature.simulated && self.remote().shown() == feature.repository
     }
 
     /// Refuses a project that cannot run `graph`, or not safely.

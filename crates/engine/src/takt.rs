@@ -18,7 +18,10 @@ pub fn due(takt: &Takt, queued_at: i64) -> Option<Timestamp> {
 
 impl Factory {
     /// Releases the features of `project` that are due. `oldest` is when the first of them was queued.
-    pub(crate) async fn release_due(&self, project: &str, oldest: i64) -> Result<()> {
+    ///
+    /// With `regardless`, a remote that does not answer holds them back no longer. They start on the base that they
+    /// were queued with, and the first step that needs the remote asks a human.
+    pub(crate) async fn release_due(&self, project: &str, oldest: i64, regardless: bool) -> Result<()> {
         let project = self.config.project(Some(project))?;
         let takt = project.takt().map_err(|error| Error::Input(error.to_string()))?;
         let now = timestamp(self.store.now().await?);
@@ -26,7 +29,10 @@ impl Factory {
         if !is_due(oldest) {
             return Ok(());
         }
-        let (base, _) = project.remote().head().await?;
+        let base = match project.remote().head().await {
+            Err(_) if regardless => None,
+            head => Some(head?.0),
+        };
         let event = Event::Released { base };
         let mut trouble = Ok(());
         for feature in

@@ -27,7 +27,7 @@ pub struct Summary {
     /// Started by `run`, so no daemon takes it.
     pub foreground: bool,
     pub parent: Option<String>,
-    /// Why it was rejected or split.
+    /// Why it was rejected or split, or what failed in a run that is done.
     pub reason: Option<String>,
     /// When it will be released, if it waits for its takt.
     pub takt: Option<Timestamp>,

@@ -52,28 +52,28 @@ pub struct Worker {
 
 /// Says each lasting trouble once, not on every poll.
 #[derive(Default)]
-struct Troubles(HashMap<String, (String, Instant)>);
+struct Troubles(HashMap<String, Trouble>);
+
+struct Trouble {
+    text: String,
+    last: Instant,
+    times: u32,
+}
 
 impl Troubles {
     fn note<T>(&mut self, about: &str, result: Result<T>) -> Option<T> {
-        match result {
-            Ok(value) => {
-                self.0.remove(about);
-                Some(value)
+        let earlier = self.0.remove(about);
+        if let Err(error) = &result {
+            let text = error.to_string();
+            if earlier.as_ref().is_none_or(|earlier| earlier.text != text) {
+                tracing::error!("{about}: {text}");
             }
-            Err(error) => {
-                let text = error.to_string();
-                if self.0.insert(about.to_owned(), (text.clone(), Instant::now())).is_none_or(|(said, _)| said != text)
-                {
-                    tracing::error!("{about}: {text}");
-                }
-                None
-            }
+            self.0.insert(
+                about.to_owned(),
+                Trouble { text, last: Instant::now(), times: earlier.map_or(1, |earlier| earlier.times + 1) },
+            );
         }
-    }
-
-    fn failed_within(&self, about: &str, time: Duration) -> bool {
-        self.0.get(about).is_some_and(|(_, at)| at.elapsed() < time)
+        result.ok()
     }
 }
 
@@ -103,10 +103,10 @@ impl Worker {
         }
         let project = self.factory.config.project(Some(&feature.project))?;
         project.check_toolchains(&self.factory.config)?;
-        if project.simulated != feature.simulated || project.remote().shown() != feature.repository {
+        if !project.is_that_of(feature) {
             let was = format!("it was queued for {} with `simulated = {}`", feature.repository, feature.simulated);
             return Err(Error::Input(format!(
-                "the project has changed since {was}; change it back, or submit the spec anew"
+                "the project has changed since {was}; change it back, or cancel the feature and submit its spec again"
             )));
         }
         Ok(Arc::new(project))
@@ -152,8 +152,10 @@ impl Worker {
         let held = self.factory.store.held_projects().await.map_err(Error::from);
         for (project, oldest) in troubles.note("the takt", held).unwrap_or_default() {
             let about = format!("the takt of {project}");
-            if !troubles.failed_within(&about, self.backoff()) {
-                troubles.note(&about, self.factory.release_due(&project, oldest).await);
+            let trouble = troubles.0.get(&about);
+            if trouble.is_none_or(|trouble| trouble.last.elapsed() >= self.backoff()) {
+                let regardless = trouble.is_some_and(|trouble| trouble.times + 1 >= MAX_FAULTS);
+                troubles.note(&about, self.factory.release_due(&project, oldest, regardless).await);
             }
         }
     }
@@ -164,7 +166,8 @@ impl Worker {
         let (mut steps, mut troubles) = (JoinSet::new(), Troubles::default());
         loop {
             while steps.len() < slots && !self.drain.is_cancelled() {
-                let claimed = store.claim(queue, self.site.worker()).await.map_err(Error::from);
+                let busy: Vec<_> = self.running.borrow().keys().copied().collect();
+                let claimed = store.claim(queue, self.site.worker(), &busy).await.map_err(Error::from);
                 let Some(Some(lease)) = troubles.note("claiming steps", claimed) else { break };
                 steps.spawn(self.clone().attend(Arc::new(lease)));
             }

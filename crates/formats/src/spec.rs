@@ -4,10 +4,8 @@
 //! which would swallow a list that follows a bold label without a blank line.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::LazyLock;
 
 use nachtwerk_core::artifact::{Criterion, Spec};
-use regex::Regex;
 
 pub const MAX_SIZE: usize = 2 << 20;
 
@@ -24,14 +22,10 @@ pub enum Error {
     EmptySection(usize),
     #[error("line {line}: the id `{id}` was already used on line {first}; give each criterion its own")]
     RepeatedId { id: String, line: usize, first: usize },
+    #[error("line {line}: `{id}` stands outside the section of criteria; move it there, or take its id away")]
+    Stray { id: String, line: usize },
     #[error("line {0}: this criterion has no text; write it or remove the item")]
     EmptyCriterion(usize),
-}
-
-macro_rules! pattern {
-    ($name:ident = $pattern:literal) => {
-        static $name: LazyLock<Regex> = LazyLock::new(|| Regex::new($pattern).expect("the pattern is valid"));
-    };
 }
 
 pattern!(HEADING = r"^ {0,3}(#{1,6})(?:\s+|$)(.*?)[\s#]*$");
@@ -44,6 +38,22 @@ pattern!(STATUS = r"(?i-u)^[#*_>\t -]*status[*_\t ]*:[*_\t ]*");
 
 const SECTIONS: [&str; 5] =
     ["acceptancecriteri", "acceptancescenario", "akzeptanzkriteri", "abnahmekriteri", "annahmekriteri"];
+/// Groups that people put inside the section, whose items are not to be built.
+const ASIDES: [&str; 13] = [
+    "outofscope",
+    "notinscope",
+    "nongoal",
+    "notes",
+    "openquestion",
+    "definitionofdone",
+    "nichtimumfang",
+    "nichtimscope",
+    "nichtziel",
+    "abgrenzung",
+    "hinweis",
+    "anmerkung",
+    "offenefrage",
+];
 /// The level of a label such as `**Acceptance criteria**`, below all real headings.
 const LABEL_LEVEL: usize = 7;
 
@@ -71,37 +81,73 @@ pub fn read(text: &str, name: &str) -> Result<Spec, Error> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
     let lines = scan(&text);
     let headings = || lines.iter().enumerate().filter_map(|(i, line)| Some((i, line.heading.as_ref()?)));
-    // A title such as "Export acceptance criteria" is no section, unless it is the only candidate.
-    let mut sections: Vec<_> = headings().filter(|(_, (_, words))| is_section(words)).collect();
-    if sections.len() > 1 && sections[0].1.0 == 1 && sections[0].0 == headings().next().map_or(0, |(i, _)| i) {
-        sections.remove(0);
-    }
-    let &(first, heading) = sections.first().ok_or(Error::NoSection)?;
-    // Nested sections repeat once per story. A second top-level one is a test report that was appended later.
-    let repeats = |(i, other): &(usize, &(usize, String))| *i == first || (heading.0 > 2 && *other == heading);
-    let items: Vec<_> = sections
-        .into_iter()
-        .filter(repeats)
-        .zip(1..)
-        .flat_map(|((i, (level, _)), n)| items(&lines[i + 1..], *level, n))
-        .collect();
+    // A title such as "Export acceptance criteria" only mentions them, and is a last resort.
+    let named = |fit| headings().filter(move |(_, (_, words))| names_section(words) == Some(fit)).collect::<Vec<_>>();
+    let sections =
+        Some(named(Fit::Starts)).filter(|sections| !sections.is_empty()).unwrap_or_else(|| named(Fit::Mentions));
+    let &(first, &(level, _)) = sections.first().ok_or(Error::NoSection)?;
+    // Nested sections repeat once per story. A top-level one that comes after other matter is a test report.
+    let is_other = |(i, (depth, words)): &(usize, &(usize, String))| {
+        *i > first && *depth <= level && names_section(words).is_none()
+    };
+    let end = headings().find(is_other).filter(|_| level <= 2).map_or(lines.len(), |(i, _)| i);
+    let counted = sections.iter().filter(|(i, heading)| *i < end && heading.0 == level);
+    let items: Vec<_> = counted.zip(1..).flat_map(|((i, _), n)| items(&lines[i + 1..], level, n)).collect();
     if items.is_empty() {
         return Err(Error::EmptySection(lines[first].number));
     }
+    let criteria = identify(items)?;
+    refuse_strays(&lines, &criteria)?;
     let title =
         headings().find(|(_, (level, words))| *level == 1 && !words.is_empty()).map(|(_, (_, words))| words.as_str());
     Ok(Spec {
         title: nachtwerk_core::text::line(title.unwrap_or(name), 200),
         status: status(&lines[..first]),
-        criteria: identify(items)?,
+        criteria,
         text,
         part_of: None,
     })
 }
 
-fn is_section(words: &str) -> bool {
-    let letters: String = words.to_lowercase().chars().filter(|c| c.is_alphabetic()).collect();
-    SECTIONS.iter().any(|name| letters.contains(name)) || matches!(letters.as_str(), "criteria" | "kriterien")
+#[derive(Clone, Copy, PartialEq)]
+enum Fit {
+    Starts,
+    Mentions,
+}
+
+fn letters(words: &str) -> String {
+    words.to_lowercase().chars().filter(|c| c.is_alphabetic()).collect()
+}
+
+fn names_section(words: &str) -> Option<Fit> {
+    let letters = letters(words);
+    if SECTIONS.iter().any(|name| letters.starts_with(name)) {
+        return Some(Fit::Starts);
+    }
+    (SECTIONS.iter().any(|name| letters.contains(name)) || matches!(letters.as_str(), "criteria" | "kriterien"))
+        .then_some(Fit::Mentions)
+}
+
+fn names_aside(words: &str) -> bool {
+    let letters = letters(words);
+    // "Notes" is an aside; "Notes export" is a feature.
+    ASIDES.iter().any(|name| letters.strip_prefix(name).is_some_and(|rest| rest.len() <= 2 || name.len() > 9))
+}
+
+/// An item such as `- AC-3: …` that was not read as a criterion would go unbuilt without anyone noticing.
+fn refuse_strays(lines: &[Line], criteria: &[Criterion]) -> Result<(), Error> {
+    let known: HashSet<_> = criteria.iter().map(|criterion| criterion.id.to_lowercase()).collect();
+    let has_written_ids = known.iter().any(|id| is_usual_id(id));
+    let stray = |line: &Line| {
+        let item = ITEM.captures(&line.text).filter(|item| item[1].is_empty())?;
+        let (id, _) = written_id(&item[3]).filter(|(id, _)| is_usual_id(id) && !known.contains(&id.to_lowercase()))?;
+        Some(Error::Stray { id, line: line.number })
+    };
+    lines.iter().filter(|line| has_written_ids && !line.code).find_map(stray).map_or(Ok(()), Err)
+}
+
+fn is_usual_id(id: &str) -> bool {
+    ["ac", "ak"].contains(&id.to_lowercase().trim_end_matches(|c: char| !c.is_alphabetic()))
 }
 
 /// The lines without HTML comments, with headings and fenced code marked.
@@ -111,10 +157,17 @@ fn scan(text: &str) -> Vec<Line> {
     let front_matter = text.strip_prefix("---\n").and_then(|rest| rest.lines().position(|line| line == "---"));
     for (number, raw) in (1..).zip(text.lines()) {
         let trimmed = raw.trim();
-        let marks = &trimmed[..trimmed.len() - trimmed.trim_start_matches(['`', '~']).len()];
-        let opens = marks.len() >= 3 && !in_comment && !trimmed[marks.len()..].contains('`');
-        if fence.is_some() || opens {
-            fence = fence.map_or(Some(marks), |open| (marks != trimmed || !marks.starts_with(open)).then_some(open));
+        // A fence can open on an item's own line, which then still starts the item.
+        if let Some(item) = ITEM.captures(raw).filter(|_| fence.is_none() && !in_comment) {
+            fence = item.get(3).and_then(|rest| opening_fence(rest.as_str()));
+            if fence.is_some() {
+                lines.push(Line { number, text: raw.to_owned(), heading: None, code: false });
+                continue;
+            }
+        }
+        let opens = opening_fence(trimmed).filter(|_| !in_comment);
+        if fence.is_some() || opens.is_some() {
+            fence = fence.map_or(opens, |open| (opens != Some(trimmed) || !trimmed.starts_with(open)).then_some(open));
             lines.push(Line { number, text: raw.to_owned(), heading: None, code: true });
             continue;
         }
@@ -137,22 +190,31 @@ fn scan(text: &str) -> Vec<Line> {
         let heading = HEADING.captures(&text).map(|found| (found[1].len(), found[2].to_owned())).or_else(|| {
             let words =
                 LABEL.captures(&text)?.iter().skip(1).flatten().next()?.as_str().trim_end_matches(':').to_owned();
-            (text.starts_with(['*', '_']) || is_section(&words)).then_some((LABEL_LEVEL, words))
+            (text.starts_with(['*', '_']) || names_section(&words).is_some() || names_aside(&words))
+                .then_some((LABEL_LEVEL, words))
         });
         lines.push(Line { number, text, heading, code: false });
     }
     lines
 }
 
+fn opening_fence(text: &str) -> Option<&str> {
+    let (marks, rest) = text.split_at(text.len() - text.trim_start_matches(['`', '~']).len());
+    (marks.len() >= 3 && !rest.contains('`')).then_some(marks)
+}
+
+/// Only a comment that starts a line can go on past its end.
 fn uncomment(mut rest: &str, in_comment: &mut bool) -> String {
     let mut kept = String::new();
     let mut in_code = false;
+    let closable = rest.rfind("-->").map_or(usize::MAX, |at| rest.len() - at);
+    let rest_closes = |after: &str| after.len() >= closable;
     while let Some((before, after)) = rest.split_once(if *in_comment { "-->" } else { "<!--" }) {
         if !*in_comment {
             kept.push_str(before);
             in_code ^= before.matches('`').count() % 2 == 1;
         }
-        if in_code {
+        if in_code || (!*in_comment && !kept.trim().is_empty() && !rest_closes(after)) {
             kept.push_str("<!--");
         } else {
             *in_comment = !*in_comment;
@@ -166,7 +228,7 @@ fn uncomment(mut rest: &str, in_comment: &mut bool) -> String {
 fn written_id(text: &str) -> Option<(String, String)> {
     let found = ID.captures(text.trim())?;
     let id = &found[1];
-    let usual = id.starts_with('#') || ["ac", "ak"].contains(&id[..2].to_lowercase().as_str());
+    let usual = id.starts_with('#') || is_usual_id(id);
     let set_apart = !found[3].trim().is_empty() || found[2].contains(['*', ']']);
     (usual || (set_apart && !id.contains(' '))).then(|| (id.replace(' ', "-"), found[4].trim().to_owned()))
 }
@@ -176,7 +238,7 @@ fn items(lines: &[Line], level: usize, section: usize) -> Vec<Item> {
     let mut items: Vec<Item> = Vec::new();
     // The indentation of the open list item; None after a heading or paragraph with an id, which owns all below it.
     let mut open: Option<Option<usize>> = None;
-    let mut after_blank = false;
+    let (mut after_blank, mut aside) = (false, false);
     for (i, line) in lines.iter().enumerate() {
         let text = line.text.trim();
         if text.is_empty() {
@@ -187,17 +249,30 @@ fn items(lines: &[Line], level: usize, section: usize) -> Vec<Item> {
         let nested = open.is_some_and(|open| open.is_none_or(|open| indent > open + 1));
         let new = |(written, text), number| Item { line: line.number, written, number, section, text };
         let split = |text: &str| written_id(text).map_or((None, text.to_owned()), |(id, text)| (Some(id), text));
-        let started = if line.code {
+        let started = if line.code || (aside && line.heading.is_none()) {
             None
         } else if let Some((depth, words)) = &line.heading {
-            let id = written_id(words);
-            if *depth <= level && (*depth < LABEL_LEVEL || id.is_none()) {
+            let is_scenario =
+                ["scenario", "szenario"].iter().any(|word| words.to_lowercase().split([' ', ':']).next() == Some(word));
+            let id = (is_scenario || written_id(words).is_some()).then(|| split(words));
+            aside = names_aside(words);
+            // Under a label, another label is a group of the same section if numbered criteria follow it.
+            let goes_on = || {
+                let next = lines[i + 1..].iter().find(|line| !line.text.trim().is_empty());
+                next.and_then(|next| ITEM.captures(&next.text)).is_some_and(|item| {
+                    written_id(&item[3]).is_some_and(|(id, _)| is_usual_id(&id))
+                        || item.get(2).is_some_and(|n| n.as_str() != "1")
+                })
+            };
+            if *depth <= level
+                && (*depth < LABEL_LEVEL || names_section(words).is_some() || (id.is_none() && !goes_on()))
+            {
                 break;
             }
-            if id.is_none() && (*depth < LABEL_LEVEL || open != Some(None)) {
+            if id.is_none() && (*depth < LABEL_LEVEL || aside || open != Some(None)) {
                 open = None;
             }
-            id.map(|(id, text)| (new((Some(id), text), None), None))
+            id.map(|id| (new(id, None), None))
         } else if let Some(found) = ITEM.captures(&line.text) {
             let item = new(split(&found[3]), found.get(2).map(|number| number.as_str().to_owned()));
             (!nested || (open == Some(None) && item.written.is_some())).then_some((item, Some(indent)))
@@ -228,7 +303,15 @@ fn items(lines: &[Line], level: usize, section: usize) -> Vec<Item> {
 }
 
 /// Keeps written ids, then list numbers where they are unique, and counts the rest.
-fn identify(items: Vec<Item>) -> Result<Vec<Criterion>, Error> {
+fn identify(mut items: Vec<Item>) -> Result<Vec<Criterion>, Error> {
+    // Among items without ids, something like `SHA-256:` is a word of the sentence.
+    if items.iter().any(|item| item.written.is_none()) {
+        for item in &mut items {
+            if let Some(word) = item.written.take_if(|id| !is_usual_id(id) && !id.starts_with('#')) {
+                item.text = format!("{word}: {}", item.text);
+            }
+        }
+    }
     let several = items.last().is_some_and(|item| item.section > 1);
     let numbers: HashSet<_> = items.iter().map(|item| &item.number).collect();
     let numbers_are_ids = numbers.len() == items.len() && !numbers.contains(&None);

@@ -1,29 +1,30 @@
 //! Crontab lines with a time zone, meaning what they mean to crontab.
 //!
-//! The `cron` crate finds matching wall-clock times. It numbers weekdays differently, wants both day fields to
+//! The `cron` crate finds matching wall-clock times. It reads fields differently, wants both day fields to
 //! match and mishandles clock changes, so those three things are decided here.
 
 use std::collections::BTreeSet;
-use std::str::FromStr;
 
 use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 use jiff::{SignedDuration, Timestamp, civil};
 
 const WEEKDAYS: [&str; 8] = ["sun", "mon", "tue", "wed", "thu", "fri", "sat", "sun"];
-const FIELDS: [(&str, &str); 5] = [
-    ("minute", "0-59"),
-    ("hour", "0-23"),
-    ("day of the month", "1-31"),
-    ("month", "1-12 or jan-dec"),
-    ("weekday", "0-7 or sun-sat"),
+const MONTHS: [&str; 13] = ["", "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
+/// Each field's name, its lowest and highest value, and the names of its values.
+const FIELDS: [(&str, usize, usize, &[&str]); 5] = [
+    ("minute", 0, 59, &[]),
+    ("hour", 0, 23, &[]),
+    ("day of the month", 1, 31, &[]),
+    ("month", 1, 12, &MONTHS),
+    ("weekday", 0, 7, &WEEKDAYS),
 ];
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("`{0}` is not a crontab line; write five fields (minute hour day month weekday), such as `0 22 * * 1-5`")]
     Shape(String),
-    #[error("`{text}` is not a valid {name}; use {range}, `*`, or a list, range or step of those")]
-    Field { text: String, name: &'static str, range: &'static str },
+    #[error("`{text}` is not a valid {name}; use {low}-{high}, `*`, or a list, range or step of those")]
+    Field { text: String, name: &'static str, low: usize, high: usize },
     #[error("`{0}` never fires; choose a day that its month has")]
     Never(String),
     #[error("there is no time zone `{0}`; use an IANA name such as `Europe/Berlin` or `UTC`")]
@@ -54,20 +55,18 @@ impl Takt {
             other => other,
         };
         let fields: Vec<_> = expanded.split_whitespace().collect();
-        let [minute, hour, day, month, weekday] = fields[..] else { return Err(Error::Shape(line.into())) };
-        let wrong = |i: usize| Error::Field { text: fields[i].into(), name: FIELDS[i].0, range: FIELDS[i].1 };
-        let names = weekdays(weekday).ok_or_else(|| wrong(4))?;
-        for i in 0..4 {
-            let mut alone = ["*"; 4];
-            alone[i] = fields[i];
-            cron::Schedule::from_str(&format!("0 {} *", alone.join(" "))).map_err(|_| wrong(i))?;
-        }
-        let either = !day.starts_with('*') && !weekday.starts_with('*');
-        let days = if either { vec![(day, "*"), ("*", &names)] } else { vec![(day, names.as_str())] };
-        let schedules = days.iter().map(|(day, names)| format!("0 {minute} {hour} {day} {month} {names}").parse());
+        let Ok(fields) = <[_; 5]>::try_from(fields) else { return Err(Error::Shape(line.into())) };
+        let [any_minute, any_hour, any_day, _, any_weekday] = fields.map(|field| field.starts_with('*'));
+        let [minute, hour, day, month, weekday] = std::array::from_fn(|i| {
+            let (name, low, high, names) = FIELDS[i];
+            expand(fields[i], low, high, names).ok_or(Error::Field { text: fields[i].into(), name, low, high })
+        });
+        let (time, day, month, weekday) = (format!("0 {} {}", minute?, hour?), day?, month?, weekday?);
+        let days = if any_day || any_weekday { vec![(&*day, &*weekday)] } else { vec![(&*day, "*"), ("*", &*weekday)] };
+        let schedules = days.iter().map(|(day, weekday)| format!("{time} {day} {month} {weekday}").parse());
         let takt = Self {
             schedules: schedules.collect::<Result<_, _>>().map_err(|_| Error::Shape(line.into()))?,
-            fixed: !minute.starts_with('*') && !hour.starts_with('*'),
+            fixed: !any_minute && !any_hour,
             zone,
         };
         takt.next(Timestamp::UNIX_EPOCH).map(|_| takt).ok_or_else(|| Error::Never(line.into()))
@@ -122,20 +121,24 @@ impl Takt {
     }
 }
 
-/// A weekday field as a list of names.
-fn weekdays(field: &str) -> Option<String> {
-    let number = |text: &str| text.parse().ok().filter(|n| *n <= 7).or(WEEKDAYS.iter().position(|name| *name == text));
-    let mut days = BTreeSet::new();
+/// A field as a plain list, by name where values have names. That much `cron` reads as crontab does.
+fn expand(field: &str, low: usize, high: usize, names: &[&str]) -> Option<String> {
+    let number = |text: &str| {
+        text.parse().ok().or(names.iter().position(|name| *name == text)).filter(|n| (low..=high).contains(n))
+    };
+    let mut values = BTreeSet::new();
     for item in field.split(',') {
         let (range, step) = item.split_once('/').map_or((item, None), |(range, step)| (range, Some(step)));
         let (first, last) = match range.split_once('-') {
-            _ if range == "*" => (0, 7),
+            _ if range == "*" => (low, high),
             Some((first, last)) => (number(first)?, number(last)?),
-            None => (number(range)?, if step.is_some() { 7 } else { number(range)? }),
+            None => (number(range)?, if step.is_some() { high } else { number(range)? }),
         };
-        let last = if last == 0 && first > 0 { 7 } else { last };
+        // Sunday can end a range under either of its numbers.
+        let last = if last < first && names == WEEKDAYS && last == 0 { high } else { last };
         let step = step.map_or(Some(1), |step| step.parse().ok()).filter(|step| *step > 0 && first <= last)?;
-        days.extend((first..=last).step_by(step).map(|day| WEEKDAYS[day]));
+        values
+            .extend((first..=last).step_by(step).map(|n| names.get(n).map_or(n.to_string(), |name| name.to_string())));
     }
-    Some(days.into_iter().collect::<Vec<_>>().join(","))
+    Some(values.into_iter().collect::<Vec<_>>().join(","))
 }

@@ -102,7 +102,7 @@ async fn submit(specs: &[PathBuf], project: Option<&str>, now: bool, out: Printe
     let mut features = Vec::new();
     for (id, is_new) in factory.submit(&orders, now).await? {
         if !is_new {
-            eprintln!("{id} was submitted before with the same text, and is left as it is.");
+            eprintln!("{id} was submitted before with the same text, and is not queued again.");
         }
         features.push(factory.summary(&id).await?);
     }

@@ -66,7 +66,9 @@ fn remark(feature: &Summary) -> String {
     };
     let remark = match feature.status {
         _ if feature.question.is_some() => feature.question.as_ref().map(|question| question.text.clone()),
-        Status::Queued => feature.takt.map(|tick| format!("waits for the takt of {}", local(tick))),
+        Status::Queued => Some(feature.takt.map_or("its project's file is missing or broken".into(), |tick| {
+            format!("waits for the takt of {}", local(tick))
+        })),
         Status::Running if feature.foreground => {
             Some(format!("works only while `nachtwerk run … --key {}` does", key(feature)))
         }

@@ -34,7 +34,7 @@ pub struct Repository {
     pub closes_at_once: bool,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize)]
 pub struct PullRequest {
     pub title: String,
     pub head: String,
@@ -43,6 +43,9 @@ pub struct PullRequest {
     pub body: String,
     #[serde(skip)]
     pub closed: bool,
+    /// The head's commit when it was opened.
+    #[serde(skip)]
+    pub commit: String,
 }
 
 pub async fn start(repository: Repository) -> io::Result<GitHub> {
@@ -93,7 +96,7 @@ impl Repository {
 
     fn describe(&self, index: usize) -> Value {
         let (pull, number) = (&self.pulls[index], index + 1);
-        let end = |branch: &str| json!({ "ref": branch, "label": self.label(branch), "sha": self.commit(branch) });
+        let end = |branch: &str, sha| json!({ "ref": branch, "label": self.label(branch), "sha": sha });
         json!({
             "id": number,
             "number": number,
@@ -101,8 +104,8 @@ impl Repository {
             "html_url": format!("https://github.simulated.invalid/{}/pull/{number}", self.name),
             "title": pull.title,
             "body": pull.body,
-            "head": end(&pull.head),
-            "base": end(&pull.base),
+            "head": end(&pull.head, Some(pull.commit.clone())),
+            "base": end(&pull.base, self.commit(&pull.base)),
         })
     }
 }
@@ -143,7 +146,8 @@ async fn create(
                 .commit(branch)
                 .ok_or_else(|| invalid(json!({ "resource": "PullRequest", "field": field, "code": "invalid" })))
         };
-        let range = format!("{}..{}", commit("base", &new.base)?, commit("head", &new.head)?);
+        let (base, head) = (commit("base", &new.base)?, commit("head", &new.head)?);
+        let range = format!("{base}..{head}");
         if repository.git(&["rev-list", "--count", &range]).as_deref() == Some("0") {
             return Err(custom(format!("No commits between {} and {}", new.base, new.head)));
         }
@@ -153,7 +157,7 @@ async fn create(
         if repository.pulls.iter().any(|pull| !pull.closed && (&pull.head, &pull.base) == (&new.head, &new.base)) {
             return Err(custom(format!("A pull request already exists for {}.", repository.label(&new.head))));
         }
-        repository.pulls.push(PullRequest { closed: repository.closes_at_once, ..new });
+        repository.pulls.push(PullRequest { closed: repository.closes_at_once, commit: head, ..new });
         if repository.replies_to_lose > 0 {
             repository.replies_to_lose -= 1;
             return Err(Failure::new(502, "<html><h1>502 Bad Gateway</h1></html>"));

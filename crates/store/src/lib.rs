@@ -27,7 +27,10 @@ pub use steps::{LEASE, Lease, Step};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot open the database {place}: {source}; check `database` in nachtwerk.toml and that the server runs")]
+    #[error(
+        "cannot open the database {place}: {}; check `database` in nachtwerk.toml and that the server runs",
+        cause(source)
+    )]
     Open { place: String, source: sqlx::Error },
     #[error("cannot bring the database {place} up to date: {source}; if a newer Nachtwerk wrote it, upgrade this one")]
     Migrate { place: String, source: sqlx::migrate::MigrateError },
@@ -40,6 +43,11 @@ pub enum Error {
     Conflict,
     #[error("the step was cancelled or has passed to another worker")]
     LeaseLost,
+}
+
+/// Without the line of Postgres's own source, which reads like one of the user's.
+fn cause(error: &sqlx::Error) -> String {
+    error.as_database_error().map_or(error.to_string(), |error| error.message().to_owned())
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -67,9 +75,12 @@ impl Store {
     }
 
     pub async fn postgres(url: &str) -> Result<Self> {
-        // The address may hold a password, before the `@` or in its query.
-        let place =
-            format!("at {}", url.split('?').next().and_then(|url| url.rsplit(['@']).next()).unwrap_or_default());
+        // The address may hold a password, so only some of its parts are shown.
+        let parsed = url.parse::<sqlx::postgres::PgConnectOptions>();
+        let show = |at: sqlx::postgres::PgConnectOptions| {
+            format!("at {}:{}/{}", at.get_host(), at.get_port(), at.get_database().unwrap_or_default())
+        };
+        let place = parsed.map_or("(its address cannot be read; percent-encode the password)".to_owned(), show);
         // A worker that freezes inside a transaction must not keep its row locks.
         let pool = pool(url, 8, "SET idle_in_transaction_session_timeout = '20s'", &place)?;
         // The pool would retry a refused connection until its timeout, and then hide the cause.

@@ -177,7 +177,8 @@ impl Store {
                 .bind(feature.id.clone())
                 .bind(feature.project.clone())
                 .bind(feature.queue.clone())
-                .bind(feature.queued_at)
+                // Early steps go first, so that a question reaches the spec's author while they are still there.
+                .bind(if change.held { 0 } else { feature.queued_at })
                 .bind(to_json(task))
                 .bind(if task.faults > 0 { change.pause.as_millis() as i64 } else { 0 }),
             Effect::Ask(question) => self

@@ -50,18 +50,26 @@ pub struct Step {
 }
 
 impl Store {
-    /// Takes the next step of `queue` that is due and not paused.
-    pub async fn claim(&self, queue: &str, worker: &str) -> Result<Option<Lease>> {
+    /// Takes the next step of `queue` that is due and not paused. `busy` are those that the worker is still at:
+    /// their leases can run out while the database is away, and they must not be started a second time for that.
+    pub async fn claim(&self, queue: &str, worker: &str, busy: &[i64]) -> Result<Option<Lease>> {
         let query = self.sql(&format!(
             "UPDATE steps SET crashes = crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
                  worker = $2, epoch = epoch + 1, due_at = {{now}} + $3, started_at = {{now}}
              WHERE id = (SELECT id FROM steps WHERE open = 1 AND queue = $1 AND due_at <= {{now}} AND {UNPAUSED}
+                             AND $4 NOT LIKE '%,' || id || ',%'
                          ORDER BY turn, id LIMIT 1 {{skip_locked}})
              RETURNING id, epoch, feature, run, crashes, task"
         ));
+        let busy = busy.iter().fold(",".to_owned(), |list, id| format!("{list}{id},"));
         // SQLite commits, and may fail to, only when the statement has run to its end.
-        let rows =
-            query.bind(queue.to_owned()).bind(worker.to_owned()).bind(lease_millis()).fetch_all(&self.write).await?;
+        let rows = query
+            .bind(queue.to_owned())
+            .bind(worker.to_owned())
+            .bind(lease_millis())
+            .bind(busy)
+            .fetch_all(&self.write)
+            .await?;
         let lease = |row: &AnyRow| {
             Ok(Lease {
                 step: row.try_get("id")?,

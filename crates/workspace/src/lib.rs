@@ -30,11 +30,15 @@ pub enum Error {
     Disk { path: PathBuf, source: io::Error },
     #[error("cannot run git: {0}; install git and put it on the PATH")]
     NoGit(io::Error),
-    #[error("git cannot {action}: {detail}\nCheck the repository's address and this user's access to it")]
+    #[error(
+        "git cannot {action}: {detail}\nCheck the repository's address (for a path, its top folder) and this user's access to it"
+    )]
     Git { action: String, detail: String },
     #[error("{repository} has no {what}; name an existing base branch, with at least one commit")]
     NoBase { repository: String, what: String },
-    #[error("the remote refused the branch {branch}: {detail}\nRemove that branch there, or allow it")]
+    #[error(
+        "the remote refused the branch {branch}: {detail}; delete the branch there if it is stale, or change the rule that forbids the push"
+    )]
     PushRefused { branch: String, detail: String },
     #[error("git objects cannot be read or written: {0}; if this lasts, remove Nachtwerk's cache folder")]
     Objects(#[from] git2::Error),
@@ -45,6 +49,8 @@ pub enum Error {
     Sandbox(String),
     #[error("the set-up command `{command}` {ending}; mend it, or the toolchains and hosts that it needs:\n{output}")]
     Setup { command: String, ending: String, output: String },
+    #[error("set-up failed, and {0} could not be reached; check this machine's network")]
+    Registry(String),
     #[error("the toolchain folder {} {why}", path.display())]
     Toolchain { path: PathBuf, why: String },
 }
@@ -56,7 +62,9 @@ impl From<Error> for Halt {
         let cause = error.to_string();
         match error {
             Error::Uncommittable(_) => Halt::Stop(Stop::Failed(cause)),
-            Error::Disk { .. } | Error::Git { .. } | Error::Objects(_) | Error::Sandbox(_) => Halt::fault(cause),
+            Error::Disk { .. } | Error::Git { .. } | Error::Objects(_) | Error::Sandbox(_) | Error::Registry(_) => {
+                Halt::fault(cause)
+            }
             _ => Halt::Stop(Stop::Environment(cause)),
         }
     }

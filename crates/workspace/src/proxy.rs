@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
@@ -20,21 +20,27 @@ const MAX_REQUEST_LINE: u64 = 16 << 10;
 /// Serves until it is dropped.
 pub struct Proxy {
     address: String,
-    refused: Arc<Mutex<BTreeSet<String>>>,
+    notes: Arc<Notes>,
     _serving: JoinSet<()>,
+}
+
+#[derive(Default)]
+struct Notes {
+    refused: Mutex<BTreeSet<String>>,
+    unreachable: OnceLock<String>,
 }
 
 impl Proxy {
     /// A host is `name` (ports 80 and 443), `name:port` or `*.domain`.
     pub async fn start(sandbox: &Sandbox, hosts: &[String]) -> Result<Self> {
         let (listener, port) = sandbox.listen().await?;
-        let (hosts, refused) = (Arc::<[String]>::from(hosts), Arc::<Mutex<BTreeSet<_>>>::default());
-        let noted = refused.clone();
+        let (hosts, notes) = (Arc::<[String]>::from(hosts), Arc::<Notes>::default());
+        let noted = notes.clone();
         let serving = serve(listener, move |client| {
-            let (hosts, refused) = (hosts.clone(), noted.clone());
-            async move { drop(tunnel(client, &hosts, &refused).await) }
+            let (hosts, notes) = (hosts.clone(), noted.clone());
+            async move { drop(tunnel(client, &hosts, &notes).await) }
         });
-        Ok(Self { address: format!("http://127.0.0.1:{port}"), refused, _serving: serving })
+        Ok(Self { address: format!("http://127.0.0.1:{port}"), notes, _serving: serving })
     }
 
     /// The variables that send programs through the proxy.
@@ -45,12 +51,17 @@ impl Proxy {
         through.into_iter().chain(around).map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
     }
 
+    /// An allowed host that took no connection.
+    pub fn unreachable(&self) -> Option<String> {
+        self.notes.unreachable.get().cloned()
+    }
+
     pub fn refused(&self) -> Vec<String> {
-        self.refused.lock().expect("no holder panics").iter().cloned().collect()
+        self.notes.refused.lock().expect("no holder panics").iter().cloned().collect()
     }
 }
 
-async fn tunnel(client: TcpStream, hosts: &[String], refused: &Mutex<BTreeSet<String>>) -> io::Result<()> {
+async fn tunnel(client: TcpStream, hosts: &[String], notes: &Notes) -> io::Result<()> {
     let mut client = BufReader::new(client);
     let mut line = String::new();
     (&mut client).take(MAX_REQUEST_LINE).read_line(&mut line).await?;
@@ -60,7 +71,7 @@ async fn tunnel(client: TcpStream, hosts: &[String], refused: &Mutex<BTreeSet<St
     let (host, port) =
         authority.rsplit_once(':').map_or((authority, Some(80)), |(host, port)| (host, port.parse().ok()));
     let Some(port) = port.filter(|&port| allows(hosts, &host.to_lowercase(), port)) else {
-        if let Ok(mut refused) = refused.lock()
+        if let Ok(mut refused) = notes.refused.lock()
             && refused.len() < 20
         {
             refused.insert(nachtwerk_core::text::line(authority, 100));
@@ -69,6 +80,7 @@ async fn tunnel(client: TcpStream, hosts: &[String], refused: &Mutex<BTreeSet<St
     };
     let Ok(Ok(mut server)) = tokio::time::timeout(Duration::from_secs(30), TcpStream::connect((host, port))).await
     else {
+        let _ = notes.unreachable.set(authority.to_owned());
         return client.write_all(b"HTTP/1.1 502 Host not reachable\r\ncontent-length: 0\r\n\r\n").await;
     };
     if method == "CONNECT" {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use git2::{Oid, Repository};
@@ -125,6 +126,7 @@ impl Workspace {
                         false => self.private_setup(at, stack.clone(), command, environment).await?,
                     };
                     setups.insert(key.clone(), Arc::new(setup));
+                    self.generation.fetch_add(1, Ordering::SeqCst);
                 }
                 stack.install(&setups[&key]);
                 // The registry may have been down, so a failure is not remembered.
@@ -231,6 +233,9 @@ impl Workspace {
         let command = Command { env: proxy.variables(), ..Command::shell(command) };
         let mut output = sandbox.run(command, Instant::now() + SETUP_TIME).await?;
         let remains = sandbox.close().await;
+        if let Some(host) = proxy.unreachable().filter(|_| !output.passed()) {
+            return Err(Error::Registry(host));
+        }
         if !proxy.refused().is_empty() {
             output.text +=
                 &format!("\nRefused, since `setup_hosts` does not list them: {}", proxy.refused().join(", "));

@@ -7,6 +7,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use git2::{ObjectFormat, Oid, Repository, RepositoryInitOptions, Signature};
@@ -26,6 +27,9 @@ pub struct Workspace {
     repository: Mutex<Repository>,
     /// By the commit that was set up, and how.
     pub(crate) setups: tokio::sync::Mutex<HashMap<(Oid, String), Arc<Setup>>>,
+    /// How many set-ups have come in. Layers are written anew after each, so that a changed file is always newer
+    /// than what was built before it; otherwise make and cargo would test the old code.
+    pub(crate) generation: AtomicU32,
 }
 
 pub struct Commit {
@@ -56,7 +60,15 @@ impl Workspace {
             let mut options = RepositoryInitOptions::new();
             options.bare(true).external_template(false).object_format(format);
             let repository = Mutex::new(Repository::init_opts(scratch.path().join("git"), &options)?);
-            Ok(Arc::new(Self { mirror, base, checkout, scratch, repository, setups: Default::default() }))
+            Ok(Arc::new(Self {
+                mirror,
+                base,
+                checkout,
+                scratch,
+                repository,
+                setups: Default::default(),
+                generation: AtomicU32::new(0),
+            }))
         })
         .await
     }
@@ -166,12 +178,14 @@ impl Workspace {
     pub(crate) fn layers(&self, repository: &Repository, tip: Oid) -> Result<Vec<PathBuf>> {
         let line = self.line(repository, tip)?;
         let (merged, single) = line.split_at(line.len() - line.len() % COMMITS_PER_LAYER);
+        let generation = self.generation.load(Ordering::SeqCst);
         let mut layers: Vec<PathBuf> = Vec::new();
         for commits in std::iter::once(merged).chain(single.chunks(1)) {
             let Some(last) = commits.last() else { continue };
             let below = layers.last().unwrap_or(&self.checkout.path);
-            let layer = self
-                .layer(&last.id().to_string()[..16], |folder| git::write_layer(repository, commits, below, folder))?;
+            let layer = self.layer(&format!("{}-{generation}", &last.id().to_string()[..16]), |folder| {
+                git::write_layer(repository, commits, below, folder)
+            })?;
             layers.push(layer);
         }
         Ok(layers)

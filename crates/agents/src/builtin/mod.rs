@@ -31,9 +31,9 @@ pub(crate) const REFUSED: u8 = 3;
 const REMINDERS: usize = 2;
 const REMINDER: &str = "Nobody reads plain messages. Go on working with your tools, and end by calling `submit`.";
 const CUT_OFF: &str = "Your reply was cut off at the output limit and was dropped. Go on in smaller steps.";
-/// About 130,000 tokens. Past it, the older half of the tool results is dropped.
+/// About 130,000 tokens. Past it, old tool arguments and results are dropped.
 const MAX_CONTEXT: usize = 400_000;
-const DROPPED: &str = "[dropped to save room; call the tool again if you need this]";
+const DROPPED: &str = "[dropped to save room; read it again if you need it]";
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Brief {
@@ -64,9 +64,11 @@ pub async fn main() -> Result<ExitCode, Box<dyn Error>> {
         Agent { messages: vec![ChatMessage::user(brief.message.clone())], brief, http, client, tools: Vec::new() };
     let remote = agent.mcp("tools/list", json!({})).await?["tools"].as_array().cloned().unwrap_or_default();
     let describe = |tool: Value| {
-        Tool::new(tool["name"].as_str().unwrap_or_default())
+        let described = Tool::new(tool["name"].as_str().unwrap_or_default())
             .with_description(tool["description"].as_str().unwrap_or_default())
-            .with_schema(tool["inputSchema"].clone())
+            .with_schema(tool["inputSchema"].clone());
+        // Unless told otherwise, the Responses API makes every optional argument required.
+        Tool { strict: (agent.brief.api == Api::OpenAi).then_some(false), ..described }
     };
     agent.tools = tools::list(agent.brief.has_shell).into_iter().chain(remote).map(describe).collect();
     agent.work().await
@@ -93,13 +95,21 @@ impl Agent {
             }
             let cut_off = reply.captured_stop_reason.as_ref().is_some_and(|reason| reason.is_max_tokens());
             let calls: Vec<_> = reply.captured_tool_calls().unwrap_or_default().into_iter().cloned().collect();
-            let Some(message) = reply.into_assistant_message_for_tool_use().filter(|_| !cut_off) else {
+            let Some(mut message) = reply.into_assistant_message_for_tool_use().filter(|_| !cut_off) else {
                 self.messages.extend((!text.trim().is_empty()).then(|| ChatMessage::assistant(text)));
                 self.messages.push(ChatMessage::user(if cut_off { CUT_OFF } else { REMINDER }));
                 idle += 1;
                 continue;
             };
             idle = 0;
+            // Arguments that were not JSON would make the provider refuse every later request.
+            for part in message.content.iter_mut() {
+                if let ContentPart::ToolCall(call) = part
+                    && !call.fn_arguments.is_object()
+                {
+                    call.fn_arguments = json!({});
+                }
+            }
             let mut responses = Vec::new();
             for call in &calls {
                 println!("\n[{}] {}", call.fn_name, clip(&call.fn_arguments.to_string(), 8000));
@@ -128,7 +138,8 @@ impl Agent {
         let target = ServiceTarget {
             endpoint: Endpoint::from_owned(format!("http://127.0.0.1:{port}/v1/")),
             auth: AuthData::from_single(token),
-            model: ModelIden::new(adapter, model),
+            // genai would read a name that ends in `-max` as a reasoning effort. The gateway puts the real one in.
+            model: ModelIden::new(adapter, if *api == Api::Anthropic { model } else { "model" }),
         };
         let mut messages = self.messages.clone();
         // Anthropic caches only up to a mark. The others cache by themselves.
@@ -136,7 +147,13 @@ impl Agent {
             last.options = Some(CacheControl::Ephemeral.into());
         }
         let request = ChatRequest::new(messages).with_system(system).with_tools(self.tools.clone());
-        let options = ChatOptions::default().with_capture_content(true).with_capture_tool_calls(true);
+        // Reasoning must go back with the next request. OpenAI's models without it refuse to be asked for it.
+        let reasons = *api != Api::OpenAi
+            || !(model.starts_with("gpt-4") || model.starts_with("gpt-3") || model.contains("chat"));
+        let options = ChatOptions::default()
+            .with_capture_content(true)
+            .with_capture_tool_calls(true)
+            .with_capture_reasoning_content(reasons);
         let mut stream = self.client.exec_chat_stream(target, request, Some(&options)).await?.stream;
         while let Some(event) = stream.next().await {
             if let ChatStreamEvent::End(end) = event? {
@@ -147,6 +164,9 @@ impl Agent {
     }
 
     async fn call(&self, call: &ToolCall) -> Result<Result<String, String>, Box<dyn Error>> {
+        if !call.fn_arguments.is_object() {
+            return Ok(Err("the arguments are not a JSON object".into()));
+        }
         if let Some(result) = tools::call(&call.fn_name, &call.fn_arguments, self.brief.has_shell).await {
             return Ok(result);
         }
@@ -161,18 +181,23 @@ impl Agent {
         Ok(post.json(&request).send().await?.error_for_status()?.json::<Value>().await?["result"].take())
     }
 
-    /// Drops the older half of the tool results, all at once so that the provider's cache is lost only once.
+    /// Drops the older half of the long tool arguments and results, all at once so that the provider's cache is lost
+    /// only once. The last exchange stays, since the model has yet to read it.
     fn forget(&mut self) -> bool {
-        let parts = self.messages.iter_mut().flat_map(|message| message.content.iter_mut());
-        let mut results: Vec<_> = parts
-            .filter_map(|part| match part {
-                ContentPart::ToolResponse(response) if response.content.len() > DROPPED.len() => Some(response),
-                _ => None,
-            })
-            .collect();
-        results.truncate(results.len().div_ceil(2));
-        results.iter_mut().for_each(|response| DROPPED.clone_into(&mut response.content));
-        !results.is_empty()
+        let older = self.messages.len().saturating_sub(2);
+        let parts = self.messages[..older].iter_mut().flat_map(|message| message.content.iter_mut());
+        let texts = parts.flat_map(|part| match part {
+            ContentPart::ToolResponse(response) => vec![&mut response.content],
+            ContentPart::ToolCall(call) => {
+                let values = call.fn_arguments.as_object_mut().into_iter().flat_map(|arguments| arguments.values_mut());
+                values.filter_map(|value| if let Value::String(text) = value { Some(text) } else { None }).collect()
+            }
+            _ => Vec::new(),
+        });
+        let mut long: Vec<_> = texts.filter(|text| text.len() > 10 * DROPPED.len()).collect();
+        long.truncate(long.len().div_ceil(2));
+        long.iter_mut().for_each(|text| DROPPED.clone_into(text));
+        !long.is_empty()
     }
 }
 

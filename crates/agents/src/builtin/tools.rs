@@ -99,7 +99,7 @@ fn read(arguments: &Value) -> Outcome {
     }
     let mut text = String::new();
     for (shown, (number, line)) in lines(path.as_ref())?.skip(line.unwrap_or(1).saturating_sub(1)).enumerate() {
-        if text.len() > MAX_RESULT || wanted == Some(shown) {
+        if text.len() > MAX_RESULT || (shown > 0 && wanted == Some(shown)) {
             return Ok(format!("{text}[it goes on at line {number}]"));
         }
         text += &format!("{number}\t{}\n", clip(line.trim_end_matches('\r'), MAX_LINE));
@@ -147,7 +147,7 @@ fn edit(arguments: &Value) -> Outcome {
     let Some(old) = old.filter(|old| !old.is_empty()) else {
         Path::new(&path).parent().map(fs::create_dir_all).transpose()?;
         fs::write(&path, new)?;
-        return Ok("written".into());
+        return Ok(format!("wrote {path}"));
     };
     let text = fs::read_to_string(&path)?;
     // `read` shows no carriage returns, so the model writes none.
@@ -155,7 +155,7 @@ fn edit(arguments: &Value) -> Outcome {
         |part: String| if text.contains("\r\n") && !part.contains('\r') { part.replace('\n', "\r\n") } else { part };
     let (old, new) = (ends(old), ends(new));
     match text.matches(&old).count() {
-        1 => Ok(fs::write(&path, text.replacen(&old, &new, 1)).map(|()| "replaced".into())?),
+        1 => Ok(fs::write(&path, text.replacen(&old, &new, 1)).map(|()| format!("changed {path}"))?),
         0 => Err("`old` does not occur in the file; read it again and copy the text exactly".into()),
         count => Err(format!("`old` occurs {count} times; include more of the lines around it").into()),
     }

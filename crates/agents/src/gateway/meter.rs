@@ -60,5 +60,6 @@ fn exceeded(used: Amount, allowed: Amount) -> Option<String> {
     if used.cost >= allowed.cost {
         return Some(format!("${:.2} of ${:.2}", dollars(used.cost), dollars(allowed.cost)));
     }
-    (used.tokens >= allowed.tokens).then(|| format!("{} of {} tokens", used.tokens, allowed.tokens))
+    (used.tokens >= allowed.tokens)
+        .then(|| format!("{} of {} tokens, with cached ones counted as a tenth", used.tokens, allowed.tokens))
 }

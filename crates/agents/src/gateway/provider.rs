@@ -49,6 +49,10 @@ pub async fn forward(State(session): State<Arc<Session>>, Json(mut request): Jso
     if model.api == Api::OpenAiCompatible && request.get("stream") == Some(&Value::Bool(true)) {
         request.insert("stream_options".into(), json!({ "include_usage": true }));
     }
+    // Nobody reads summaries of reasoning, and OpenAI refuses them to organisations that it has not verified.
+    if let Some(Value::Object(reasoning)) = request.get_mut("reasoning") {
+        reasoning.remove("summary");
+    }
     // A task of its own, so that the call is charged even if the agent hangs up.
     let span = session.span.clone();
     let call = async move {
@@ -80,9 +84,14 @@ fn reaches_outside(request: &Map<String, Value>) -> Option<&'static str> {
             _ => false,
         }
     }
-    let tools = request.get("tools").and_then(Value::as_array).into_iter().flatten();
+    let inputs = request.get("input").and_then(Value::as_array).into_iter().flatten().map(|item| &item["tools"]);
+    let tools = inputs.chain(request.get("tools")).filter_map(Value::as_array).flatten();
     let hosted = tools.filter_map(|tool| tool["type"].as_str()).any(|kind| !matches!(kind, "function" | "custom"));
-    if hosted || ["mcp_servers", "web_search_options"].iter().any(|key| request.contains_key(*key)) {
+    if hosted
+        || ["mcp_servers", "web_search_options", "plugins", "search_parameters"]
+            .iter()
+            .any(|key| request.contains_key(*key))
+    {
         return Some("tools that run at the provider are not available");
     }
     let linked = ["messages", "input"].iter().filter_map(|key| request.get(*key)).any(fetches);
@@ -114,6 +123,11 @@ async fn call(session: &Session, request: String) -> Result<Response, Halt> {
                     format!("answered {}: {}", reply.status, line(reading.error.as_ref().unwrap_or(&reply.body), 400));
                 match reply.status.as_u16() {
                     200..300 if answered => return Ok(pass_on(reply)),
+                    200..300
+                        if ["context_length", "invalid_request", "too long"].iter().any(|sign| said.contains(sign)) =>
+                    {
+                        return Ok(refuse(&said));
+                    }
                     // The agent may be able to mend these, by sending less.
                     400 | 413 | 422 => return Ok(pass_on(reply)),
                     200..300 | 408 | 409 | 429 | 500.. if !reply.body.contains("insufficient_quota") => (

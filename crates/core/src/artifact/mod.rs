@@ -224,6 +224,16 @@ pub struct BuildResult {
     pub parent: Option<Digest>,
 }
 
+/// One thing that is wrong, short enough to act on.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub file: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub line: Option<u32>,
+    pub message: String,
+}
+
 /// What `verify` found. Of holdouts it has room only for criterion ids and fixed words, so builders may read it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct TestReport {

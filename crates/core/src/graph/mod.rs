@@ -47,6 +47,8 @@ pub struct Graph {
     pub nodes: Vec<Node>,
     /// The nodes outside all loops, each after those it waits for. Subagents are not scheduled, so not listed.
     pub top: Vec<NodeId>,
+    /// How many of `top` do not follow a delivery. They come first, and a delivery waits for them all.
+    pub before_delivery: usize,
     /// The JSON Schemas of the graph's own types.
     pub schemas: BTreeMap<String, Value>,
     pub source: Source,
@@ -70,6 +72,8 @@ pub struct Node {
     pub waits_for: Vec<NodeId>,
     /// Some `when` or `until` names this node, so its failure does not stop the run.
     pub routed: bool,
+    /// Some `when` or `until` names its failure itself, so a delivery can go ahead in spite of it.
+    pub may_fail: bool,
     /// Its words may hold a holdout, so they are shown only to the operator.
     pub private: bool,
     at: Span,
@@ -142,6 +146,11 @@ words! {
 }
 
 impl Outcome {
+    /// A command that gives a verdict has `passed` as well, so that one rules out only `failed`.
+    fn excludes(self, other: Self) -> bool {
+        self != other && (![self, other].contains(&Self::Passed) || [self, other].contains(&Self::Failed))
+    }
+
     pub fn is_failure(self) -> bool {
         matches!(self, Self::Failed | Self::ChangesRequested)
     }

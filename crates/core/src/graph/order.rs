@@ -10,7 +10,7 @@ use petgraph::graphmap::DiGraphMap;
 use super::{Fault, Graph, Kind, Node, NodeId, Span, fault};
 
 /// The nodes that `node` waits for in its own round, with the place that says so.
-pub fn edges(node: &Node) -> impl Iterator<Item = (NodeId, &Span)> {
+fn edges(node: &Node) -> impl Iterator<Item = (NodeId, &Span)> {
     let takes = node.takes.iter().filter(|input| !input.last).filter_map(|input| Some((input.from?, &input.at)));
     takes.chain(node.when.iter().map(|c| (c.node, &c.at))).chain(node.after.iter().map(|(id, at)| (*id, at)))
 }
@@ -47,6 +47,16 @@ pub fn order(graph: &mut Graph, faults: &mut Vec<Fault>) -> bool {
             _ => graph.top.push(id),
         }
     }
+    // A push cannot be taken back, so whatever can run before it does.
+    let mut late = HashSet::new();
+    for &id in &graph.top {
+        let node = &graph.nodes[id];
+        if matches!(node.kind, Kind::Deliver { .. }) || node.waits_for.iter().any(|id| late.contains(id)) {
+            late.insert(id);
+        }
+    }
+    graph.top.sort_by_key(|id| late.contains(id));
+    graph.before_delivery = graph.top.len() - late.len();
     true
 }
 

@@ -14,6 +14,7 @@ use crate::text::suggest;
 
 const KINDS: [&str; 7] = ["agent", "loop", "subagent", "command", "verify", "approval", "deliver"];
 const MAX_NODES: usize = 20_000;
+const MAX_SUGGESTIONS: usize = 200;
 const MAX_ROUNDS: u64 = 10_000;
 const MAX_DEPTH: usize = 16;
 /// Linux refuses a longer argument.
@@ -42,6 +43,7 @@ pub fn parse(text: &str, read: &dyn Fn(&str) -> Result<String, String>, faults: 
         takes: Vec::new(),
         nodes: Vec::new(),
         top: Vec::new(),
+        before_delivery: 0,
         schemas: BTreeMap::new(),
         source: Source { text: text.to_owned(), files: BTreeMap::new() },
         ids: HashMap::new(),
@@ -131,8 +133,8 @@ impl Parser<'_> {
     fn node(&self, (name, at): &Text, fields: &mut Fields) -> Option<NodeId> {
         let id = self.graph.id(name);
         if id.is_none() {
-            let mut known: Vec<_> = self.graph.ids.keys().map(String::as_str).collect();
-            known.sort_unstable();
+            // Comparing each of thousands of wrong names with each right one would take minutes.
+            let known = self.graph.nodes.iter().take(MAX_SUGGESTIONS).map(|node| node.name.as_str());
             fields.wrong(at, format!("there is no node `{name}`"), suggest(name, known));
         }
         id
@@ -343,6 +345,7 @@ impl Parser<'_> {
             fields.wrong(at, format!("`{name}` has no outcome `{word}`"), fix);
         }
         self.graph.nodes[node].routed = true;
+        self.graph.nodes[node].may_fail |= outcome.is_some_and(Outcome::is_failure);
         Some(Condition { node, outcome: outcome?, at: at.clone() })
     }
 

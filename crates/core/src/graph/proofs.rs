@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use petgraph::algo::has_path_connecting;
 use petgraph::graphmap::DiGraphMap;
 
-use super::{Condition, Fault, Graph, Input, Kind, Node, NodeId, Outcome, fault, order};
+use super::{Condition, Fault, Graph, Input, Kind, Node, NodeId, Outcome, fault};
 use crate::artifact::Type;
 
 pub fn prove(graph: &mut Graph, acyclic: bool, faults: &mut Vec<Fault>) {
@@ -55,7 +55,7 @@ fn holdouts_stay_hidden(graph: &mut Graph, faults: &mut Vec<Fault>) {
         let name = &node.name;
         if let Kind::Agent { role, .. } = &node.kind
             && node.is_builder()
-            && matches!(role.as_str(), "reviewer" | "examiner")
+            && matches!(role.trim().to_lowercase().as_str(), "reviewer" | "examiner")
         {
             let fix = "whoever judges cannot build; give `build_result` from another node";
             faults.push(fault(2, &node.gives_at, format!("the {role} `{name}` gives a `build_result`"), fix));
@@ -92,9 +92,15 @@ fn holdouts_come_first(graph: &Graph, faults: &mut Vec<Fault>) {
 
 /// Proof 4. That no loop ends on a subagent's outcome is settled while `until` is read.
 fn builders_are_judged(graph: &Graph, faults: &mut Vec<Fault>) {
+    // An agent's `done` holds whatever was built, so it judges nothing.
+    fn judges(graph: &Graph, goal: &Condition) -> bool {
+        let node = &graph.nodes[goal.node];
+        !node.is_builder()
+            && (node.broken || goal.outcome != Outcome::Done || node.until().iter().any(|goal| judges(graph, goal)))
+    }
     for node in graph.nodes.iter().filter(|node| !node.broken) {
         if let Some(first) = node.until().first()
-            && node.until().iter().all(|goal| graph.nodes[goal.node].is_builder())
+            && !node.until().iter().any(|goal| judges(graph, goal))
         {
             let message = format!("the loop `{}` ends on a builder's own word", node.name);
             faults.push(fault(4, &first.at, message, "add the outcome of a verify node, a command or a reviewer"));
@@ -104,25 +110,46 @@ fn builders_are_judged(graph: &Graph, faults: &mut Vec<Fault>) {
 
 /// A step starts from the newest build that it takes. Of two made side by side, chance would drop one.
 fn builds_do_not_fork(graph: &Graph, faults: &mut Vec<Fault>) {
-    let edges =
-        graph.nodes.iter().enumerate().flat_map(|(id, node)| order::edges(node).map(move |(from, _)| (from, id)));
-    let flow = DiGraphMap::<NodeId, ()>::from_edges(edges);
-    let ordered = |a, b| has_path_connecting(&flow, a, b, None) || has_path_connecting(&flow, b, a, None);
-    for node in graph.nodes.iter().filter(|node| node.is_builder()) {
-        let builds: Vec<_> = node.inputs(&Type::BuildResult).filter(|input| !input.optional).collect();
-        for pair in builds.windows(2) {
-            if pair[0].from.zip(pair[1].from).is_some_and(|(a, b)| !ordered(a, b)) {
-                let message =
-                    format!("`{}` cannot start from both `{}` and `{}`", node.name, pair[0].name, pair[1].name);
-                faults.push(fault(1, &pair[1].at, message, "let one builder take the other's `build_result`"));
-            }
+    let builds = |id: NodeId| {
+        graph.nodes[id]
+            .inputs(&Type::BuildResult)
+            .filter(|input| !input.last)
+            .filter_map(|input| Some((input.from?, input)))
+    };
+    let builders = || (0..graph.nodes.len()).filter(|&id| graph.nodes[id].is_builder());
+    let descent =
+        DiGraphMap::<NodeId, ()>::from_edges(builders().flat_map(|id| builds(id).map(move |(from, _)| (from, id))));
+    let exclusive = |a: NodeId, b: NodeId| match (&graph.nodes[a].when[..], &graph.nodes[b].when[..]) {
+        ([a], [b]) => a.node == b.node && a.outcome.excludes(b.outcome),
+        _ => false,
+    };
+    let related = |a, b| {
+        has_path_connecting(&descent, a, b, None) || has_path_connecting(&descent, b, a, None) || exclusive(a, b)
+    };
+    for id in builders() {
+        let mut pairs =
+            builds(id).enumerate().flat_map(|(i, later)| builds(id).take(i).map(move |earlier| (earlier, later)));
+        if let Some(((_, a), (_, b))) = pairs.find(|((a, _), (b, _))| !related(*a, *b)) {
+            let message = format!("`{}` cannot start from both `{}` and `{}`", graph.nodes[id].name, a.name, b.name);
+            faults.push(fault(1, &b.at, message, "let one builder take the other's `build_result`"));
         }
     }
 }
 
 /// Proof 5.
 fn deliveries_are_verified(graph: &mut Graph, faults: &mut Vec<Fault>) {
-    let mut passed = Passed { graph, before: vec![BTreeSet::new(); graph.nodes.len()] };
+    let delivers = graph.nodes.iter().filter(|node| matches!(node.kind, Kind::Deliver { .. }));
+    let delivered: BTreeSet<_> =
+        delivers.flat_map(|node| node.inputs(&Type::BuildResult)).map(|input| &input.name).collect();
+    let counts = |node: &Node| {
+        matches!(node.kind, Kind::Verify)
+            && node.inputs(&Type::BuildResult).any(|input| delivered.contains(&input.name))
+    };
+    let mut passed = Passed {
+        graph,
+        counts: graph.nodes.iter().map(counts).collect(),
+        before: vec![BTreeSet::new(); graph.nodes.len()],
+    };
     passed.derive(&graph.top);
     let before = passed.before;
     for (id, verifies) in before.iter().enumerate() {
@@ -148,6 +175,8 @@ fn deliveries_are_verified(graph: &mut Graph, faults: &mut Vec<Fault>) {
 /// Derives, for each node, the verify nodes that are certain to have passed whenever it runs.
 struct Passed<'a> {
     graph: &'a Graph,
+    /// Whether a node verifies a build that is delivered. No other is tracked.
+    counts: Vec<bool>,
     /// For a loop that is derived in full, this includes what its goal implies.
     before: Vec<BTreeSet<NodeId>>,
 }
@@ -173,7 +202,7 @@ impl Passed<'_> {
     fn having_run(&self, id: NodeId) -> BTreeSet<NodeId> {
         let mut certain: BTreeSet<_> = self.graph.outwards(id).flat_map(|id| &self.before[id]).copied().collect();
         // A failure that nothing routes would have stopped the run.
-        if matches!(self.graph.nodes[id], Node { kind: Kind::Verify, routed: false, .. }) {
+        if self.counts[id] && !self.graph.nodes[id].routed {
             certain.insert(id);
         }
         certain
@@ -181,7 +210,7 @@ impl Passed<'_> {
 
     fn holding(&self, condition: &Condition) -> BTreeSet<NodeId> {
         let mut certain = self.having_run(condition.node);
-        if matches!(self.graph.nodes[condition.node].kind, Kind::Verify) && condition.outcome == Outcome::Passed {
+        if self.counts[condition.node] && condition.outcome == Outcome::Passed {
             certain.insert(condition.node);
         }
         certain

@@ -44,9 +44,9 @@ pub enum Event {
         base: String,
         released: bool,
     },
-    /// The takt has come, and the base branch stands at this commit.
+    /// The takt has come, and the base branch stands at this commit. None if the remote would not say.
     Released {
-        base: String,
+        base: Option<String>,
     },
     StepEnded {
         node: String,

@@ -108,7 +108,9 @@ impl Run {
             }
             (Event::Queued { .. }, _) | (_, 0) => return Err(Illegal::OutOfOrder),
             (Event::Released { .. }, _) if self.released => return Err(Illegal::OutOfOrder),
-            (Event::Released { base }, _) => (self.base, self.released) = (base.clone(), true),
+            (Event::Released { base }, _) => {
+                (self.base, self.released) = (base.as_ref().unwrap_or(&self.base).clone(), true)
+            }
             (Event::StepEnded { node, end }, _) => self.end_step(node, end)?,
             (Event::Answered(answer), _) => self.answer(answer)?,
             (Event::Cancelled, _) => self.ended = Some(Status::Cancelled),
@@ -227,10 +229,24 @@ impl Run {
         self.inputs.get(&Type::Spec)
     }
 
-    /// The result that rejected or split the feature, and whether it is private.
-    pub fn ending(&self) -> Option<(&Finish, bool)> {
-        let (id, _) = self.ending?;
-        Some((self.finished(id)?, self.graph.nodes[id].private))
+    /// The result that rejected or split the feature.
+    pub fn ending(&self) -> Option<&Finish> {
+        self.finished(self.ending?.0)
+    }
+
+    /// Why the feature was rejected or split, or which nodes failed in a run that is done.
+    pub fn reason(&self) -> String {
+        match (self.ending, self.ended) {
+            (Some((id, _)), _) if !self.graph.nodes[id].private => {
+                self.ending().map(|finish| finish.summary.clone()).unwrap_or_default()
+            }
+            (_, Some(Status::Done)) => self
+                .failures()
+                .map(|id| format!("`{}` failed.", self.graph.nodes[id].name))
+                .collect::<Vec<_>>()
+                .join(" "),
+            _ => String::new(),
+        }
     }
 
     pub fn status(&self) -> Status {

@@ -2,6 +2,7 @@
 //!
 //! After every event, a run that has not ended has a running step, an open question, or waits for its takt.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{Dated, Effect, Finish, Given, Phase, Question, Run, Status, Stop, Task};
@@ -64,11 +65,16 @@ impl Run {
     fn begin(&mut self, id: NodeId, effects: &mut Vec<Effect>) {
         let graph = Arc::clone(&self.graph);
         let node = &graph.nodes[id];
+        let (delivers, earlier) = (matches!(node.kind, Kind::Deliver { .. }), &graph.top[..graph.before_delivery]);
+        if delivers && !earlier.iter().all(|&id| self.is_settled(id)) {
+            return;
+        }
         let around = || graph.outwards(id).map(|id| &graph.nodes[id]);
         let routed_from = |ender| around().flat_map(|node| &node.when).any(|c| c.node == ender && self.holds(c));
         let runs = (node.when.is_empty() || node.when.iter().any(|condition| self.holds(condition)))
             && node.after.iter().all(|(id, _)| self.finished(*id).is_some())
             && node.takes.iter().all(|input| input.optional || self.artifact(id, input).is_some())
+            && (!delivers || self.failures().all(|id| graph.nodes[id].may_fail))
             && self.ending.is_none_or(|(ender, _)| routed_from(ender));
         if !runs {
             return self.skip(id);
@@ -148,18 +154,33 @@ impl Run {
         told.collect::<Vec<_>>().join("\n")
     }
 
+    /// The nodes whose last result is a failure.
+    pub(super) fn failures(&self) -> impl Iterator<Item = NodeId> {
+        (0..self.nodes.len())
+            .filter(|&id| self.finished(id).is_some_and(|finish| finish.outcomes.iter().any(|o| o.is_failure())))
+    }
+
     /// Ends a run whose nodes have all settled. One that was meant to deliver and failed asks instead.
     fn conclude(&mut self) {
         let graph = Arc::clone(&self.graph);
         let delivers: Vec<_> =
             graph.top.iter().filter(|&&id| matches!(graph.nodes[id].kind, Kind::Deliver { .. })).collect();
-        let failed = |&id: &NodeId| self.finished(id).is_some_and(|f| f.outcomes.iter().any(|o| o.is_failure()));
+        // What a delivery's own edges lead from is the likeliest cause.
+        let mut upstream: BTreeSet<_> = delivers.iter().map(|&&id| id).collect();
+        for id in graph.top.iter().rev() {
+            if upstream.contains(id) {
+                upstream.extend(&graph.nodes[*id].waits_for);
+            }
+        }
+        let outermost = |id| graph.outwards(id).last().unwrap_or(id);
+        let suspects = self.failures().map(|id| (upstream.contains(&outermost(id)), !graph.nodes[id].may_fail, id));
+        let culprit =
+            suspects.filter(|&(upstream, unforeseen, _)| !delivers.is_empty() && (upstream || unforeseen)).max();
         if delivers.iter().any(|&&id| self.finished(id).is_some()) {
             self.ended = Some(Status::Delivered);
         } else if let Some((_, status)) = self.ending {
             self.ended = Some(status);
-        } else if let Some(culprit) = (0..graph.nodes.len()).rfind(failed).filter(|_| !delivers.is_empty()) {
-            let outermost = graph.outwards(culprit).last().unwrap_or(culprit);
+        } else if let Some(outermost) = culprit.map(|(.., id)| outermost(id)) {
             self.nodes[outermost].phase = Phase::Stopped(Stop::Failed(self.shortfall(outermost)));
             self.reopen_after(outermost);
         } else {
@@ -171,7 +192,10 @@ impl Run {
     fn reopen_after(&mut self, id: NodeId) {
         let graph = Arc::clone(&self.graph);
         for &later in &graph.top {
-            if later != id && !graph.nodes[later].waits_for.iter().all(|&id| self.is_settled(id)) {
+            let node = &graph.nodes[later];
+            if later != id
+                && (matches!(node.kind, Kind::Deliver { .. }) || !node.waits_for.iter().all(|&id| self.is_settled(id)))
+            {
                 for member in graph.inside(later).into_iter().chain([later]) {
                     self.nodes[member].phase = Phase::Pending;
                 }

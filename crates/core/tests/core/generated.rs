@@ -171,7 +171,7 @@ fn play(graph: Arc<Graph>, dice: &mut Dice) -> Status {
             retries += u32::from(choice == Choice::Retry);
             Event::Answered(Answer { choice, text: String::new(), rounds: None, budget: None })
         } else if !run.is_released() && (running.is_empty() || dice.one_in(3)) {
-            Event::Released { base: "base".into() }
+            Event::Released { base: None }
         } else {
             assert!(!running.is_empty(), "a run never stalls");
             let task = running.remove(dice.below(running.len()));

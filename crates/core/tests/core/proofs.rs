@@ -127,6 +127,10 @@ fn a_loop_does_not_end_on_its_builders_or_a_subagents_word() {
     expect(&[BUILD, ACCEPT, &around("'build.passed'")], &[(4, "build.passed")]);
     expect(&[BUILD, ACCEPT, &around("'accept.passed', 'sub.done'"), helper], &[(4, "sub.done")]);
     expect(&[BUILD, ACCEPT, &around("'build.passed', 'accept.passed'")], &[]);
+    expect(
+        &[BUILD, helper, "\n", &around("'build.passed', 'a.done'").replace("'accept'", "'a'")],
+        &[(4, "build.passed")],
+    );
 }
 
 #[test]
@@ -153,5 +157,15 @@ fn a_builder_cannot_start_from_two_unrelated_builds() {
     };
     let join = "join = { kind = 'command', run = 'x', takes = ['build.build_result', 'other.build_result'], gives = ['build_result'] }";
     expect(&[BUILD, &other(""), join], &[(1, "other.build_result")]);
+    expect(&[BUILD, &other("").replace("takes", "after = ['build'], takes"), join], &[(1, "other.build_result")]);
+    let branch = |name: &str| {
+        format!("{name} = {{ kind = 'command', run = 'x', when = 'build.{name}', gives = ['build_result'] }}\n")
+    };
+    let either = "join = { kind = 'command', run = 'x', takes = ['passed.build_result?', 'failed.build_result?'], gives = ['build_result'] }";
+    expect(&[BUILD, &branch("passed"), &branch("failed"), either], &[]);
+    expect(
+        &[BUILD, &branch("passed"), &branch("failed").replace("build.failed", "build.passed"), either],
+        &[(1, "failed.build_result?")],
+    );
     expect(&[BUILD, &other("'build.build_result'"), join], &[]);
 }

@@ -145,10 +145,18 @@ fn a_run_that_failed_to_deliver_never_ends_as_done() {
     let nodes = "
         build = { kind = 'command', run = 'x', gives = ['build_result'] }
         accept = { kind = 'verify', takes = ['build.build_result'] }
-        out = { kind = 'deliver', when = 'accept.passed', takes = ['build.build_result'] }";
+        out = { kind = 'deliver', when = 'accept.passed', takes = ['build.build_result'] }
+        lint = { kind = 'command', run = 'x', after = ['accept'] }
+        praise = { kind = 'command', run = 'x', when = 'lint.passed' }";
     let mut story = Story::of(nodes, true);
-    assert_eq!(story.finish("build", &[Passed]).finish("accept", &[Failed]).run.status(), Status::Escalated);
-    assert_eq!(story.answer(Choice::Retry, "").finish("accept", &[Passed]).names(), ["out"]);
+    story.finish("build", &[Passed]).finish("accept", &[Failed]).finish("lint", &[Failed]);
+    assert_eq!(story.asked.as_ref().unwrap().node, "accept");
+    assert_eq!(story.answer(Choice::Retry, "").finish("accept", &[Passed]).names(), ["lint"]);
+
+    // Neither does it deliver past a failure, or before all else has run.
+    assert_eq!(story.finish("lint", &[Failed]).asked.as_ref().unwrap().node, "lint");
+    assert_eq!(story.answer(Choice::Retry, "").finish("lint", &[Passed]).names(), ["praise"]);
+    assert_eq!(story.finish("praise", &[Passed]).names(), ["out"]);
 }
 
 #[test]
@@ -159,7 +167,7 @@ fn only_early_nodes_run_before_the_takt_and_a_rejection_ends_the_feature() {
     let mut story = Story::of(nodes, false);
     assert_eq!(story.names(), ["intake"]);
     assert_eq!((story.finish("intake", &[Accepted]).run.status(), story.names()), (Status::Queued, vec![]));
-    assert_eq!(story.apply(Event::Released { base: "new".into() }).running[0].base, "new");
+    assert_eq!(story.apply(Event::Released { base: Some("new".into()) }).running[0].base, "new");
     assert_eq!(Story::of(nodes, false).finish("intake", &[Rejected]).run.status(), Status::Rejected);
 }
 

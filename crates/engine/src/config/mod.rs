@@ -75,7 +75,12 @@ pub struct Config {
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|error| Error::at(path, text, error.span().unwrap_or(0..0), error.message()))
+    let plain = |message: &str| {
+        ["usize", "u64"]
+            .iter()
+            .fold(message.to_owned(), |text, ty| text.replace(&format!("nonzero {ty}"), "whole number above 0"))
+    };
+    toml::from_str(text).map_err(|error| Error::at(path, text, error.span().unwrap_or(0..0), plain(error.message())))
 }
 
 impl Config {

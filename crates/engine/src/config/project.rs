@@ -123,6 +123,11 @@ impl Project {
         if project.checks.iter().any(|check| check.trim().is_empty()) {
             return wrong("one of the `checks` is empty and would always pass; remove it");
         }
+        if let Some(host) =
+            project.setup_hosts.iter().flatten().chain(&project.builder_hosts).find(|host| host.contains('/'))
+        {
+            return wrong(&format!("`{host}` is not a host; write only its name, or `name:port`"));
+        }
         if project.github.is_some() && project.github_repository().is_none() {
             return wrong("`[github]` needs `repository = \"owner/name\"`");
         }

@@ -28,7 +28,7 @@ impl TryFrom<String> for Secret {
             Some(("file", path)) if path.starts_with('/') => Ok(Self::File(path.into())),
             Some(("http" | "https" | "postgres" | "postgresql", _)) => Ok(Self::Address(text.into())),
             _ => Err(
-                "say where this is kept, as \"env:VARIABLE\" or \"file:/absolute/path\"; only an address can be written out",
+                "say where this is kept, as \"env:VARIABLE\" or \"file:/absolute/path\"; only an https://, http:// or postgres:// address can be written out",
             ),
         }
     }

@@ -19,7 +19,7 @@ pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
     if changed.is_empty() {
         return Err(refuse("The result is the same as base, so there is nothing to deliver."));
     }
-    let (github, branch) = (step.project.github()?, format!("nachtwerk/{}", step.feature.id));
+    let (github, branch) = (step.project.github()?, crate::order::branch(&step.feature.id));
     step.workspace.push(&step.commit, &branch).await?;
     let mut delivery = Delivery { commit: Some(step.commit.clone()), branch: Some(branch.clone()), pull_request: None };
     let mut log = format!("Pushed {} to {branch}.\n", step.commit);
@@ -30,7 +30,13 @@ pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
             base.ok_or_else(|| Halt::environment("The repository has no default branch; set `base` in the project."))?;
         let (reviews, notes) = (step.inputs(Type::Review).await?, step.inputs(Type::Note).await?);
         let body = pull_request::body(&step.feature, step.spec.as_ref(), report, &changed, &reviews, &notes);
-        let new = NewPullRequest { title: &line(&step.feature.title, 200), head: &branch, base: &base, body: &body };
+        let new = NewPullRequest {
+            title: &line(&step.feature.title, 200),
+            head: &branch,
+            base: &base,
+            body: &body,
+            commit: &step.commit,
+        };
         let url = github.pull_request(&new).await.map_err(|failure| match failure {
             Failure::Passing { cause, pause } => Halt::Fault { cause, wait: pause.unwrap_or_default().as_secs() },
             Failure::Lasting(cause) => {

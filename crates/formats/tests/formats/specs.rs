@@ -25,6 +25,7 @@ fn ids_are_kept_as_written_and_counted_otherwise() {
         assert_eq!(section(body), ["AC-1=One", "AC-10=Two"], "{body}");
     }
     assert_eq!(section("3. One\n**More**\n4) Two"), ["3=One", "4=Two"]);
+    assert_eq!(section("- SHA-256: is shown\n- Two"), ["1=SHA-256: is shown", "2=Two"]);
     assert_eq!(section("1. One\n1. Two"), ["1=One", "2=Two"]);
     assert_eq!(section("* UTF-8 is read\n* HTTP 404: is shown"), ["1=UTF-8 is read", "2=HTTP 404: is shown"]);
 }
@@ -96,4 +97,23 @@ proptest! {
             prop_assert!(!ids.is_empty() && ids.len() == spec.criteria.len());
         }
     }
+}
+
+#[test]
+fn no_criterion_is_lost_or_invented_without_a_word() {
+    for text in [
+        "Not in the acceptance criteria:\n- PDF\n\n## Acceptance criteria\n- AC-1: a\n- AC-2: b",
+        "### Acceptance criteria (export)\n- AC-1: a\n### Acceptance criteria (import)\n- AC-2: b",
+        "## Criteria\n- AC-1: strips <!-- from input\n- AC-2: and --> too",
+        "**Acceptance criteria**\n- AC-1: a\n\n**Errors**\n\n- AC-2: b\n\n**Notes**\n- c",
+        "## Criteria\n- ```sh\n  a\n  ```\n- b",
+        "## Criteria\n- a\n### Out of scope\n- PDF\n### More\n- b\n\nNotes:\n- c",
+        "## Criteria\n### Scenario 1: a\nGiven a\n### Scenario 2: b\n- Given b\n- Then c",
+        "Criteria:\n- price\n## Acceptance criteria: export\n- a\n## Acceptance criteria: import\n- b",
+        "## Kriterien\n- Aktion 1 geht\n- Aktion 1 endet",
+    ] {
+        assert_eq!(criteria(text).len(), 2, "{text}");
+    }
+    let stray = spec::read("## Criteria\n- AC-1: a\n## Errors\n- AC-2: b", "file");
+    assert_eq!(stray, Err(Error::Stray { id: "AC-2".into(), line: 4 }));
 }

@@ -16,6 +16,7 @@ fn weekdays_and_days_mean_what_they_mean_to_crontab() {
     for weekend in ["0 0 * * 6,0", "0 0 * * 6-7", "0 0 * * SAT-SUN"] {
         assert_eq!(from_friday(weekend), ["Sat 02 00:00+0000", "Sun 03 00:00+0000", "Sat 09 00:00+0000"]);
     }
+    assert_eq!(from_friday("*/60 */24 * jan-3 *"), from_friday("@daily"));
     assert_eq!(from_friday("0 0 5 * mon"), ["Mon 04 00:00+0000", "Tue 05 00:00+0000", "Mon 11 00:00+0000"]);
     assert_eq!(from_friday("0 0 */2 * mon"), ["Mon 11 00:00+0000", "Mon 25 00:00+0000", "Mon 01 00:00+0000"]);
 }
@@ -51,6 +52,7 @@ fn a_wrong_line_is_refused_with_its_field() {
         ("0 0 22 * * *", "five fields"),
         ("0 24 * * *", "hour"),
         ("0 0 * * 8", "weekday"),
+        ("0 0 ? * 1", "day of the month"),
         ("*/0 * * * *", "minute"),
         ("0 0 30 2 *", "never"),
     ];

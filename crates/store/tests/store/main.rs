@@ -88,7 +88,7 @@ async fn end(store: &Store, feature: &Feature, lease: &Lease, log: &str) -> Resu
 async fn with_one_step(store: &Store) -> (Feature, Lease) {
     let feature = feature("f");
     store.record(&[change(&feature, 1, vec![start("a")])]).await.unwrap();
-    (feature, store.claim("", "first").await.unwrap().unwrap())
+    (feature, store.claim("", "first", &[]).await.unwrap().unwrap())
 }
 
 async fn a_change_is_recorded_whole_or_not_at_all(store: Store) {
@@ -117,7 +117,7 @@ async fn each_step_is_claimed_once(store: Store) {
     store.record(&[change(&feature("f"), 1, (0..40).map(|n| start(&n.to_string())).collect())]).await.unwrap();
     let work = async |worker| {
         let mut claimed = Vec::new();
-        while let Some(lease) = store.claim("", worker).await.unwrap() {
+        while let Some(lease) = store.claim("", worker, &[]).await.unwrap() {
             claimed.push(lease.task().unwrap().node.parse::<u32>().unwrap());
         }
         claimed
@@ -132,17 +132,18 @@ async fn a_worker_that_lost_its_lease_changes_nothing(store: Store) {
     let (feature, stale) = with_one_step(&store).await;
     store.renew(&stale).await.unwrap();
     store.expire("first").await.unwrap();
-    let fresh = store.claim("", "second").await.unwrap().unwrap();
+    assert!(store.claim("", "first", &[stale.step()]).await.unwrap().is_none(), "it is still at it");
+    let fresh = store.claim("", "second", &[]).await.unwrap().unwrap();
     assert_eq!(fresh.crashes, 1);
     for refused in [store.check(&stale).await, store.renew(&stale).await, end(&store, &feature, &stale, "stale").await]
     {
         assert!(matches!(refused, Err(Error::LeaseLost)));
     }
     store.release(&stale).await.unwrap();
-    assert!(store.claim("", "third").await.unwrap().is_none());
+    assert!(store.claim("", "third", &[]).await.unwrap().is_none());
 
     store.release(&fresh).await.unwrap();
-    let last = store.claim("", "third").await.unwrap().unwrap();
+    let last = store.claim("", "third", &[]).await.unwrap().unwrap();
     assert_eq!(last.crashes, 1, "giving a step back is no crash");
     end(&store, &feature, &last, "fresh").await.unwrap();
     assert_eq!(store.log(last.step()).await.unwrap(), "fresh");
@@ -151,14 +152,16 @@ async fn a_worker_that_lost_its_lease_changes_nothing(store: Store) {
 async fn pauses_and_queues_keep_steps_back(store: Store) {
     let own = Feature { queue: "own".into(), ..feature("f") };
     store.record(&[change(&own, 1, vec![start("a")])]).await.unwrap();
-    assert!(store.claim("", "w").await.unwrap().is_none());
+    assert!(store.claim("", "w", &[]).await.unwrap().is_none());
     for scope in [Scope::All, Scope::Project("shop".into()), Scope::Feature("f".into())] {
         store.set_paused(&scope, true).await.unwrap();
-        assert!(store.claim("own", "w").await.unwrap().is_none() && store.feature("f").await.unwrap().unwrap().paused);
+        assert!(
+            store.claim("own", "w", &[]).await.unwrap().is_none() && store.feature("f").await.unwrap().unwrap().paused
+        );
         store.set_paused(&scope, false).await.unwrap();
     }
     store.set_paused(&Scope::Project("other".into()), true).await.unwrap();
-    assert!(store.claim("own", "w").await.unwrap().is_some());
+    assert!(store.claim("own", "w", &[]).await.unwrap().is_some());
 }
 
 async fn the_ledger_tells_unknown_from_zero(store: Store) {

@@ -72,13 +72,15 @@ impl<'a> Attributes<'a> {
         let mut writer = self.repository.blob_writer(Some(path))?;
         writer.write_all(content).at(self.repository.path())?;
         let blob = writer.commit()?;
-        match self.get(path, "filter")? {
-            AttrValue::String(filter) if before != Some(blob) => Err(Error::Uncommittable(format!(
-                "`{}` needs the git filter `{filter}`, which Nachtwerk does not run; leave that file as it was",
-                path.display()
-            ))),
-            _ => Ok(blob),
+        for name in ["filter", "working-tree-encoding"].into_iter().filter(|_| before != Some(blob)) {
+            if let AttrValue::String(value) = self.get(path, name)? {
+                let path = path.display();
+                return Err(Error::Uncommittable(format!(
+                    "`{path}` needs the git {name} `{value}`, which Nachtwerk does not apply; leave that file as it was"
+                )));
+            }
         }
+        Ok(blob)
     }
 
     /// A blob's content with the line endings that a checkout gives it.

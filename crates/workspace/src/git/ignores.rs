@@ -53,7 +53,9 @@ impl<'a> Ignores<'a> {
         let mut builder = GitignoreBuilder::new(Path::new("/").join(path));
         for line in String::from_utf8_lossy(&text).trim_start_matches('\u{feff}').lines() {
             // Git passes over a pattern that it cannot read, too.
-            let _ = builder.add_line(None, line);
+            // Braces are plain characters to git, and alternatives to the matcher.
+            let _ = builder
+                .add_line(None, &line.replace("\\{", "{").replace("\\}", "}").replace('{', "\\{").replace('}', "\\}"));
         }
         Ok(Self { rules: builder.build().unwrap_or_else(|_| Gitignore::empty()), outer })
     }

@@ -4,6 +4,7 @@
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use git2::{Oid, Repository};
@@ -51,7 +52,7 @@ impl Remote {
     pub async fn head(&self) -> Result<(String, Option<String>)> {
         let (action, reference) = (format!("read {}", self.shown()), self.reference());
         let arguments = ["ls-remote", "--symref", "--", &self.url, &reference];
-        let listing = self.transport(Path::new("/")).run(&action, &arguments).await?;
+        let listing = self.transport(Path::new("/")).run_within(Duration::from_mins(1), &action, &arguments).await?;
         let values: Vec<_> =
             listing.lines().filter_map(|line| line.strip_suffix(&reference)?.strip_suffix('\t')).collect();
         let commit = values.iter().find(|value| value.bytes().all(|byte| byte.is_ascii_hexdigit()));
@@ -110,7 +111,7 @@ impl Mirror {
         if self.has(commit) { Ok(()) } else { Err(Error::NoBase { repository: self.remote.shown(), what }) }
     }
 
-    /// A checkout of `commit` on the branch `base`, with its history and no remote.
+    /// A checkout of `commit`, which is also the branch `base`, with its history and no remote.
     pub(crate) async fn checkout(&self, commit: &str) -> Result<Slot> {
         let mut slot = Slot::take(&self.folder.join("bases"), &commit[..16]).await?;
         if slot.is_empty() {
@@ -131,8 +132,8 @@ impl Mirror {
             let lock = cache::lock(self.folder.join("lock")).await?;
             clone.run("check out the base", &["checkout"]).await?;
             drop(lock);
-            let check_out = ["-c", "checkout.workers=0", "checkout", "--quiet", "--force", "-B", "base", commit];
-            for arguments in [&check_out[..], &["remote", "remove", "origin"]] {
+            let check_out = ["-c", "checkout.workers=0", "checkout", "--quiet", "--force", "--detach", commit];
+            for arguments in [&check_out[..], &["branch", "--force", "base", commit], &["remote", "remove", "origin"]] {
                 Git::sealed(&folder).run("check out the base", arguments).await?;
             }
             slot.fill(&folder).await?;

@@ -61,13 +61,19 @@ impl Git {
     }
 
     /// Returns standard output. `action` completes "git cannot …".
-    pub async fn run(mut self, action: &str, arguments: &[&str]) -> Result<String> {
+    pub async fn run(self, action: &str, arguments: &[&str]) -> Result<String> {
+        self.run_within(TIMEOUT, action, arguments).await
+    }
+
+    pub async fn run_within(mut self, limit: Duration, action: &str, arguments: &[&str]) -> Result<String> {
         let piped = self.0.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = piped.spawn().map_err(Error::NoGit)?;
         let _tether = child.stdin.take();
         let failed = |detail| Error::Git { action: action.to_owned(), detail };
-        let output = tokio::time::timeout(TIMEOUT, child.wait_with_output()).await;
-        let output = output.map_err(|_| failed("it did not finish in 30 minutes".into()))?.map_err(Error::NoGit)?;
+        let output = tokio::time::timeout(limit, child.wait_with_output()).await;
+        let output = output
+            .map_err(|_| failed(format!("it did not finish in {} seconds", limit.as_secs())))?
+            .map_err(Error::NoGit)?;
         match output.status.code() {
             Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
             Some(code) if code == i32::from(NOT_FOUND) => Err(Error::NoGit(io::ErrorKind::NotFound.into())),

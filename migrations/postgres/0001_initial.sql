@@ -49,6 +49,15 @@ CREATE TABLE blobs (
     PRIMARY KEY (digest, simulated)
 );
 
+-- What a check did on a tree, under the digest of all that it depends on. Any row can be deleted.
+CREATE TABLE results (
+    digest TEXT NOT NULL,
+    simulated BIGINT NOT NULL,
+    body BYTEA NOT NULL,
+    at BIGINT NOT NULL,
+    PRIMARY KEY (digest, simulated)
+);
+
 CREATE TABLE steps (
     id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     run TEXT NOT NULL REFERENCES runs (id),

@@ -141,7 +141,7 @@ async fn subagents_work_on_copies_and_return_patches() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn an_outage_is_waited_out_and_a_wrong_key_is_one_question() {
+async fn h8_an_outage_is_waited_out_and_a_wrong_key_is_one_question() {
     let mut world = World::new();
     let provider = world.model(vec![rule("", [implement(), done()])]).await;
     provider.fail_next(Failure::new(429, "slow down").with("retry-after", 0));

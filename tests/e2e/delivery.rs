@@ -60,9 +60,10 @@ async fn the_pull_request_claims_only_what_was_checked_and_fits() {
     assert_eq!(world.night()["status"], "delivered");
     let body = github.read(|repository| repository.pulls[0].body.clone());
     has(&body, "| `AC-1` | `' @everyone ¦ closes #1 ü");
-    has(&body, "**not checked**");
+    has(&body, "| not checked |");
+    has(&body, "no report, so its tests were not counted");
     has(&body, "The rest does not fit");
-    lacks(&body, "holdout passed");
+    lacks(&body, "passed, red before");
 }
 
 #[test]
@@ -82,7 +83,7 @@ fn an_empty_result_is_not_delivered() {
         &["build = { kind = 'command', run = 'true', gives = ['build_result'] }", DELIVERY].concat(),
         &["--check", "true"],
     );
-    has(&ran.exits(3).json()["question"]["detail"], "nothing to deliver");
+    has(&ran.exits(3).json()["question"]["detail"], "the same as base");
 }
 
 #[test]

@@ -21,14 +21,19 @@ macro_rules! on_both {
 
 mod agents;
 mod bad_input;
+mod cheats;
 mod commits;
 mod daemon;
 mod delivery;
 mod docs;
 mod factory;
+mod gates;
+mod honest;
 mod isolation;
+mod runners;
 mod script;
 mod setup;
+mod trial;
 mod verify;
 mod world;
 

@@ -98,7 +98,7 @@ async fn a_set_up_in_mid_run_does_not_make_the_builders_files_look_old() {
 
 #[test]
 #[ignore = "needs curl; tests/run installs it"]
-fn a_registry_that_is_down_uses_no_round() {
+fn h8_a_registry_that_is_down_uses_no_round() {
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let (world, registry) = (World::new(), socket.local_addr().unwrap());

@@ -29,6 +29,8 @@ pub struct Assignment {
     pub access: Access,
     /// The JSON Schema of each artifact to submit.
     pub gives: Map<String, Value>,
+    /// The same for what may be left out.
+    pub may_give: Map<String, Value>,
     /// The name and prompt of each subagent.
     pub subagents: Vec<(String, String)>,
     pub commit_message: String,
@@ -42,6 +44,10 @@ pub struct Assignment {
     pub environment: Environment,
     pub stack: Stack,
     pub inputs: Scratch,
+    /// Another name for our binary on its `PATH`.
+    pub alias: &'static str,
+    /// For the agent alone, on top of the environment's.
+    pub variables: Vec<(String, String)>,
     /// What its shell may reach.
     pub hosts: Vec<String>,
 }

@@ -1,5 +1,6 @@
 //! What model calls use and cost, and the bounds on them. Every bound is finite.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -95,14 +96,18 @@ impl Overrides {
     }
 }
 
-/// What humans' answers have added to a run's budget.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// What humans' answers have allowed a run.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grants {
     /// Times that the whole budget was given again.
     pub whole: u32,
     /// Times that a sum was named. Each renews the tokens too, or the sum could not be spent.
     pub sums: u32,
     pub cost: Micros,
+    /// The run may go on although base does not build.
+    pub broken_base: bool,
+    /// Whether each undeclared change was approved, by its key.
+    pub consents: BTreeMap<String, bool>,
 }
 
 impl Grants {

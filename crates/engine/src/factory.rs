@@ -36,6 +36,7 @@ pub struct Factory {
 pub(crate) struct Live {
     run: tokio::sync::Mutex<Option<Run>>,
     pub workspace: tokio::sync::Mutex<Option<Arc<Workspace>>>,
+    pub builds: nachtwerk_verify::Builds,
 }
 
 /// What is recorded together with an event.

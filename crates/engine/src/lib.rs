@@ -3,6 +3,7 @@
 //! A spec enters through [`Order`] and [`Factory::submit`]. From then on each event is decided by the core's state
 //! machine, recorded by `factory`, and acted on by `worker` and `step`.
 
+pub mod acceptance;
 pub mod config;
 pub mod draw;
 pub mod graphs;

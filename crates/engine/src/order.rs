@@ -118,8 +118,8 @@ impl Project {
     pub fn check(&self, config: &Config, graph: &Graph) -> Result<()> {
         self.check_toolchains(config)?;
         let has_no_holdout =
-            |node: &&Node| matches!(node.kind, Kind::Verify) && node.inputs(&Type::Holdout).next().is_none();
-        match graph.nodes.iter().find(has_no_holdout).filter(|_| self.checks.is_empty()) {
+            |node: &&Node| matches!(node.kind, Kind::Verify { .. }) && node.inputs(&Type::Holdout).next().is_none();
+        match graph.nodes.iter().find(has_no_holdout).filter(|_| self.checks.is_empty() && self.gates.is_empty()) {
             None => Ok(()),
             Some(node) => Err(Error::Input(format!(
                 "`{}` would have nothing to verify in `{}`; name the project's tests with `checks` or --check",
@@ -148,6 +148,7 @@ impl Project {
     pub fn check_credentials(&self, config: &Config, graph: &Graph) -> Result<()> {
         graph.nodes.iter().try_for_each(|node| match &node.kind {
             Kind::Agent { role, .. } => config.model(self, role).map(drop),
+            Kind::Verify { arbiter: Some(_) } => config.model(self, crate::step::ARBITER).map(drop),
             Kind::Deliver { .. } => self.github().map(drop),
             _ => Ok(()),
         })

@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use jiff::Timestamp;
-use nachtwerk_core::artifact::{Criterion, Spec, TestReport, Type, Word};
+use nachtwerk_core::artifact::{Spec, Type};
 use nachtwerk_core::budget::dollars;
 use nachtwerk_core::run::{Answer, Question, Status, StepEnd};
 use nachtwerk_core::text::suggest;
@@ -14,6 +14,7 @@ use nachtwerk_verify::HOLDOUT_PART;
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::acceptance::{self, Acceptance, Row};
 use crate::{Error, Factory, Result, takt};
 
 #[derive(Debug, Serialize)]
@@ -41,19 +42,13 @@ pub struct Summary {
 pub struct Detail {
     #[serde(flatten)]
     pub summary: Summary,
-    pub criteria: Vec<CriterionView>,
+    pub criteria: Vec<Row>,
+    /// Of the newest verification.
+    pub acceptance: Option<Acceptance>,
     pub steps: Vec<StepView>,
     pub escalations: Vec<EscalationView>,
     pub parts: Vec<Summary>,
     pub cost: Total,
-}
-
-#[derive(Debug, Serialize)]
-pub struct CriterionView {
-    #[serde(flatten)]
-    pub criterion: Criterion,
-    /// From the newest verification.
-    pub result: Option<Word>,
 }
 
 #[derive(Debug, Serialize)]
@@ -207,20 +202,14 @@ impl Factory {
     pub async fn show(&self, id: &str) -> Result<Detail> {
         let feature = self.feature(id).await?;
         let steps = self.store.steps(id).await?;
-        let current = steps.iter().rev().filter(|step| step.run == feature.run);
-        let mut results = HashMap::new();
-        if let Some(digest) = current.filter_map(artifacts).find_map(|given| given.get(&Type::TestReport)) {
-            results.extend(
-                self.store.artifact::<TestReport>(digest).await?.criteria.into_iter().map(|c| (c.id, c.result)),
-            );
-        }
-        let criteria = self.load::<Spec>(feature.spec.as_ref()).await?.map(|spec| spec.criteria).unwrap_or_default();
+        let spec = self.load::<Spec>(feature.spec.as_ref()).await?;
+        let acceptance = self.acceptance(&feature, spec.as_ref(), &steps).await?;
         let escalations = self.store.escalations(&feature.run).await?.into_iter();
         Ok(Detail {
-            criteria: criteria
-                .into_iter()
-                .map(|criterion| CriterionView { result: results.remove(&criterion.id), criterion })
-                .collect(),
+            criteria: acceptance
+                .as_ref()
+                .map_or_else(|| acceptance::rows(spec.as_ref(), None, &[]), |it| it.criteria.clone()),
+            acceptance,
             steps: steps.iter().map(step_view).collect(),
             escalations: escalations
                 .map(|e| EscalationView { asked_at: timestamp(e.asked_at), question: e.question, answer: e.answer })
@@ -229,6 +218,32 @@ impl Factory {
             cost: total(&self.store.costs(Some(id)).await?),
             summary: Summary { question: feature.question.clone(), ..self.summaries(vec![feature]).remove(0) },
         })
+    }
+
+    /// The newest verification, with the reviews of the same build.
+    async fn acceptance(&self, feature: &Feature, spec: Option<&Spec>, steps: &[Step]) -> Result<Option<Acceptance>> {
+        let current = || steps.iter().filter(|step| step.run == feature.run);
+        let given = |step, ty| artifacts(step)?.get(&ty);
+        let Some((verify, report)) = current().rev().find_map(|step| Some((step, given(step, Type::TestReport)?)))
+        else {
+            return Ok(None);
+        };
+        let (graph, mut reviews) = (self.graph(&feature.run).await?, Vec::new());
+        let is_open = |step: &Step| graph.id(&step.task.node).is_some_and(|node| !graph.nodes[node].private);
+        for step in current().filter(|step| step.task.start == verify.task.start && is_open(step)).collect::<Vec<_>>() {
+            reviews.extend(self.load(given(step, Type::Review)).await?);
+        }
+        Ok(Some(Acceptance::new(feature, spec, self.store.artifact(report).await?, reviews, Vec::new())))
+    }
+
+    /// The acceptance report, and its Markdown in the project's language.
+    pub async fn report(&self, id: &str) -> Result<(Acceptance, String)> {
+        let Detail { acceptance, summary, .. } = self.show(id).await?;
+        let acceptance = acceptance
+            .ok_or_else(|| Error::Input(format!("`{id}` has not been verified yet; see `nachtwerk show {id}`")))?;
+        let project = self.config.project(Some(&summary.project)).ok().filter(|_| !summary.foreground);
+        let markdown = acceptance.markdown(project.map(|project| project.language).unwrap_or_default());
+        Ok((acceptance, markdown))
     }
 
     /// The newest artifact called `name`: `spec`, or `node.type`.

@@ -60,6 +60,9 @@ pub enum Command {
         /// Print one artifact instead: `spec`, or `node.type` such as `plan.architecture`
         #[arg(long)]
         artifact: Option<String>,
+        /// Print the acceptance report instead, as the pull request has it
+        #[arg(long, conflicts_with = "artifact")]
+        report: bool,
     },
     /// Print the transcripts and output of a feature's steps
     Logs {
@@ -101,6 +104,9 @@ pub enum Command {
     /// See how a spec is understood
     #[command(subcommand)]
     Spec(Spec),
+    /// See how a test report is read
+    #[command(subcommand)]
+    Report(Report),
     /// See when a crontab line fires
     #[command(subcommand)]
     Takt(Takt),
@@ -122,7 +128,7 @@ pub struct Run {
     /// Installs dependencies; it can reach the public package registries
     #[arg(long, value_name = "CMD")]
     pub setup: Option<String>,
-    /// Must exit with 0 on the result; can be repeated
+    /// Must pass on the result; have it write JUnit, TAP or Go JSON to $NACHTWERK_REPORT. Can be repeated
     #[arg(long = "check", value_name = "CMD", value_parser = command)]
     pub checks: Vec<String>,
     /// A folder of tools outside /usr, to be shown read-only and put on the PATH; can be repeated
@@ -184,6 +190,17 @@ pub enum Format {
 pub enum Spec {
     /// Print a spec's title, status and criteria
     Show { file: PathBuf },
+}
+
+#[derive(Subcommand)]
+pub enum Report {
+    /// Count the tests in JUnit XML, TAP or `go test -json` output, and say whether that is green
+    Read {
+        file: PathBuf,
+        /// What the test runner exited with
+        #[arg(long, allow_negative_numbers = true)]
+        exit_code: i32,
+    },
 }
 
 #[derive(Subcommand)]

@@ -1,5 +1,7 @@
 //! Each command: call one operation of the engine, and print its result as text or as JSON.
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -7,6 +9,7 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use nachtwerk_engine::config::{Config, Home};
 use nachtwerk_engine::{Error, Factory, Order, Reply, Result, Scope, draw, graphs, read_spec};
+use nachtwerk_formats::report::{self, Status};
 use nachtwerk_formats::takt::Takt;
 use serde_json::{Value, json};
 
@@ -36,11 +39,16 @@ pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
                 print::features(&features) + &print::pauses(&pauses)
             });
         }
-        Command::Show { feature, artifact: None } => {
+        Command::Show { feature, report: true, .. } => {
+            let (report, markdown) = factory().await?.report(&feature).await?;
+            out.print(&report, || markdown);
+        }
+        Command::Report(cli::Report::Read { file, exit_code }) => read_report(&file, exit_code, out)?,
+        Command::Show { feature, artifact: None, .. } => {
             let detail = factory().await?.show(&feature).await?;
             out.print(&detail, || print::detail(&detail));
         }
-        Command::Show { feature, artifact: Some(name) } => {
+        Command::Show { feature, artifact: Some(name), .. } => {
             let artifact = factory().await?.artifact(&feature, &name).await?;
             out.print(&artifact, || artifact.as_str().map_or_else(|| format!("{artifact:#}"), str::to_owned));
         }
@@ -117,6 +125,28 @@ async fn pause(Target { feature, project }: Target, paused: bool, out: Printer) 
         if pauses.is_empty() { "Nothing is paused.".into() } else { print::pauses(&pauses).trim().into() }
     });
     Ok(())
+}
+
+/// A report that cannot be read is bad input, and its JSON still says that it is not green.
+fn read_report(file: &Path, exit_code: i32, out: Printer) -> Result<()> {
+    let mut bytes = Vec::new();
+    let opened = File::open(file).and_then(|file| file.take(report::MAX_SIZE as u64 + 1).read_to_end(&mut bytes));
+    let read = opened
+        .map_err(|error| format!("{error}; without a report nothing is green"))
+        .and_then(|_| report::tests(&bytes).map_err(|error| error.to_string()));
+    let count = |status| read.as_ref().map_or(0, |tests| tests.count(status));
+    let [passed, failed, skipped, errors] = [Status::Passed, Status::Failed, Status::Skipped, Status::Error].map(count);
+    let green = read.as_ref().is_ok_and(|tests| tests.is_green(exit_code));
+    if read.is_ok() || out.json {
+        let data = json!({ "passed": passed, "failed": failed, "skipped": skipped, "errors": errors, "green": green });
+        out.print(&data, || {
+            format!(
+                "{passed} passed, {failed} failed, {skipped} skipped, {errors} errors: {}",
+                if green { "green" } else { "not green" }
+            )
+        });
+    }
+    read.map(drop).map_err(|why| Error::Input(format!("cannot read {}: {why}", file.display())))
 }
 
 fn graph(command: cli::Graph, out: Printer) -> Result<()> {

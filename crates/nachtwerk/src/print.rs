@@ -5,6 +5,7 @@ use std::io::{BufWriter, Write};
 use nachtwerk_core::artifact::Spec;
 use nachtwerk_core::run::{Question, Status};
 use nachtwerk_core::text::{line, printable};
+use nachtwerk_engine::acceptance::Language;
 use nachtwerk_engine::views::{Costs, Detail, StepView, Summary, Total};
 use serde::Serialize;
 
@@ -139,13 +140,12 @@ pub fn detail(detail: &Detail) -> String {
     ];
     let mut text = format!("{}: {}\n", feature.id, feature.title);
     text += &indented(&table(facts.into_iter().filter_map(|(name, value)| Some([name.to_owned(), value?]))));
-    let criteria = detail.criteria.iter().map(|it| {
-        [
-            it.criterion.id.clone(),
-            it.result.map_or("not checked", |word| word.as_str()).to_owned(),
-            line(&it.criterion.text, 100),
-        ]
-    });
+    let head =
+        detail.criteria.first().map(|_| ["", "", "kind", "tasks", "own tests", "holdout", "review"].map(String::from));
+    let criteria = head.into_iter().chain(detail.criteria.iter().map(|row| {
+        let [kind, tasks, tests, holdout, review] = Language::English.cells(row, |text| line(text, 40));
+        [row.evidence.id.clone(), line(&row.text, 40), kind, tasks, tests, holdout, review]
+    }));
     let steps = detail.steps.iter().map(|step| {
         let time = step.milliseconds.map(|time| format!("{:.1}s", time as f64 / 1000.0)).unwrap_or_default();
         [step_name(step), step.outcome.to_owned(), time, line(&step.summary, 100)]

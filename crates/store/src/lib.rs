@@ -7,6 +7,7 @@ mod features;
 mod ledger;
 mod outbox;
 mod record;
+mod results;
 mod steps;
 
 use std::path::Path;

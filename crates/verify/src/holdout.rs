@@ -1,166 +1,115 @@
-//! One holdout script against one fresh product, in two sandboxes that share no file, process or network.
-//!
-//! The script reaches the product only through the daemon, which therefore knows whether it ever did. The verdict
-//! is the script's exit code, which the product cannot touch.
+//! Holdouts as a whole: the proof that each can tell right from wrong, and their verdict on a commit.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
-
-use nachtwerk_core::artifact::{Holdout, Word};
-use nachtwerk_workspace::sandbox::wire::Wire;
-use nachtwerk_workspace::sandbox::{self, Command, Exit, Mounts, Sandbox};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use nachtwerk_core::artifact::{CriterionKind, Holdout, HoldoutFile, TestReport, Word};
+use nachtwerk_core::text::clip;
 use nachtwerk_workspace::{Result, Stack};
-use tokio::io::AsyncWriteExt;
-use tokio::net::TcpStream;
-use tokio::task::JoinSet;
-use tokio::time::Instant;
 
-use crate::{Verifier, product};
+use crate::trial::{Subject, Trial};
+use crate::{Claim, Verifier};
 
-/// Every sandbox has its own network, so all products can use the same port.
-const PORT: u16 = 3000;
-
-#[derive(Clone, Copy)]
-pub enum Subject<'a> {
-    /// Every command succeeds silently, and every request gets an empty 200.
-    Null,
-    Built(&'a Stack),
+/// What is wrong with a holdout before the build; nothing if it is sound.
+#[derive(Default)]
+pub struct Proof {
+    pub wrong: Vec<String>,
+    /// Every script for new behaviour observes the product, and passes on base.
+    pub is_built_already: bool,
 }
 
-pub struct Trial {
-    pub word: Word,
-    /// Never for a builder: the product sees the script's inputs and can echo them.
-    pub output: String,
-}
-
-struct Product {
-    /// None for the null product.
-    sandbox: Option<Sandbox>,
-    called: AtomicBool,
-    crashed: AtomicBool,
+/// One a core: more would only make each slower, and some of them time out.
+fn at_once() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 impl Verifier<'_> {
-    /// The files that holdouts run on.
-    pub(crate) async fn bench(&self, holdout: &Holdout) -> Result<Stack> {
-        let files = self.workspace.site().scratch()?;
-        for file in &holdout.files {
-            files.write(format!("holdout/{}", file.path), &file.content, 0o755)?;
-        }
-        Ok(self.workspace.holdout_stack(self.environment).await?.with_files(files))
-    }
-
-    pub(crate) async fn trial(&self, bench: &Stack, script: &str, subject: Subject<'_>) -> Result<Trial> {
-        let site = self.workspace.site();
-        let start_product = async {
-            match subject {
-                Subject::Null => Ok(None),
-                Subject::Built(stack) => Sandbox::start(site, self.environment, Mounts::of(stack)).await.map(Some),
-            }
-        };
-        let start_examiner =
-            Sandbox::start(site, self.environment, Mounts { alias: Some(product::NAME), ..Mounts::of(bench) });
-        let (sandbox, examiner) = tokio::try_join!(start_product, start_examiner)?;
-        let product = Arc::new(Product { sandbox, called: false.into(), crashed: false.into() });
-        let deadline = self.deadline.min(Instant::now() + self.commands.holdout_time);
-
-        // All that serves the script stops when this set is dropped.
-        let mut serving = JoinSet::new();
-        if let (Some(sandbox), Some(serve)) = (&product.sandbox, &self.commands.serve) {
-            let mut server = sandbox
-                .spawn(Command { env: vec![("PORT".into(), PORT.to_string())], ..Command::shell(serve) })
-                .await?;
-            if !starts(sandbox, &mut server, deadline).await? {
-                return Ok(Trial {
-                    word: Word::Crash,
-                    output: format!("The server did not start:\n{}", server.output.text()),
-                });
-            }
-            let product = product.clone();
-            serving.spawn(async move {
-                if server.wait().await.is_ok_and(|exit| exit.code != 0) {
-                    product.crashed.store(true, Ordering::Relaxed);
-                }
-                // A server that went into the background still writes here.
-                server.drain().await;
-            });
-        }
-        serving.spawn(product.clone().run_commands(examiner.listen_as(product::NAME).await?));
-        let (listener, port) = examiner.listen().await?;
-        let behind_url = product.clone();
-        let _url = sandbox::serve(listener, move |client| behind_url.clone().connect(client));
-
-        let command = Command {
-            argv: vec![format!("{}/holdout/{script}", sandbox::PROJECT)],
-            env: vec![("PRODUCT_URL".into(), format!("http://127.0.0.1:{port}"))],
-            stdin: Vec::new(),
-        };
-        let output = examiner.run(command, deadline).await?;
-        let word = match output.code() {
-            None => Word::Timeout,
-            _ if !product.called.load(Ordering::Relaxed) => Word::Broken,
-            Some(0) => Word::Passed,
-            _ if product.crashed.load(Ordering::Relaxed) => Word::Crash,
-            _ => Word::WrongResult,
-        };
-        Ok(Trial { word, output: output.text })
-    }
-}
-
-/// Whether the server comes to accept connections.
-async fn starts(sandbox: &Sandbox, server: &mut sandbox::Process, deadline: Instant) -> Result<bool> {
-    let listening = async {
-        while sandbox.connect(PORT).await.is_err() {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    };
-    let failed = async {
-        match server.wait().await {
-            Ok(Exit { code: 0, .. }) => std::future::pending().await,
-            other => other.map(drop),
-        }
-    };
-    tokio::select! {
-        started = tokio::time::timeout_at(deadline, listening) => Ok(started.is_ok()),
-        failed = failed => failed.map(|()| false),
-    }
-}
-
-impl Product {
-    /// Serves the `product` program.
-    async fn run_commands(self: Arc<Self>, listener: Wire) {
-        let mut calls = JoinSet::new();
-        while let Ok(caller) = listener.accept().await {
-            while calls.try_join_next().is_some() {}
-            let this = self.clone();
-            calls.spawn(async move {
-                let Ok((argv, stdio)) = caller.receive().await else { return };
-                this.called.store(true, Ordering::Relaxed);
-                let exit = match &this.sandbox {
-                    Some(sandbox) => sandbox.relay(argv, stdio).await.unwrap_or(Exit { code: 126, killed: true }),
-                    None => Exit { code: 0, killed: false },
+    /// Every script must fail on a null product. On base, one for new behaviour must fail and any other must pass.
+    pub async fn prove(&self, holdout: &Holdout, only: Option<&str>) -> Result<Proof> {
+        let base = self.base().await?;
+        let (base, bench) = (self.built(&base).await?.as_ref().ok(), self.bench(holdout).await?);
+        let prove = async |(id, path): (String, String)| {
+            let is_new = holdout.kinds.get(&id).copied().unwrap_or_default() == CriterionKind::New;
+            // A base that cannot be built has no behaviour to compare with.
+            for subject in [Some(Subject::Null), base.map(Subject::Built)].into_iter().flatten() {
+                let trial = self.trial(&bench, &path, subject).await?;
+                let why = match (trial.word, subject) {
+                    (Word::Broken, _) => "never calls the product; use `product CMD…` or $PRODUCT_URL",
+                    (Word::Timeout, _) => "runs out of time",
+                    (Word::Passed, Subject::Null) => {
+                        "passes on a product that prints nothing and always succeeds, so it observes nothing"
+                    }
+                    (Word::Passed, _) if is_new => {
+                        "passes on base, before the feature exists, so it does not test what is new"
+                    }
+                    (Word::WrongResult | Word::Crash, Subject::Built(_)) if !is_new => {
+                        "fails on base, though its criterion is to preserve what base does"
+                    }
+                    _ => continue,
                 };
-                this.crashed.fetch_or(exit.killed, Ordering::Relaxed);
-                let _ = caller.send(&exit, &[]).await;
-            });
-        }
+                let is_built = is_new && trial.word == Word::Passed && matches!(subject, Subject::Built(_));
+                return Ok((
+                    is_new,
+                    is_built,
+                    Some(format!("`{path}` {why}. Its output:\n{}", clip(trial.output.trim_end(), 2000))),
+                ));
+            }
+            Ok::<_, nachtwerk_workspace::Error>((is_new, false, None))
+        };
+        let scripts: Vec<_> = holdout
+            .scripts()
+            .filter(|(id, _)| only.is_none_or(|only| only == *id))
+            .map(|(id, path)| (id.to_owned(), path.to_owned()))
+            .collect();
+        let proofs: Vec<_> = stream::iter(scripts).map(&prove).buffered(at_once()).try_collect().await?;
+        let is_built_already =
+            proofs.iter().any(|(is_new, ..)| *is_new) && proofs.iter().all(|(is_new, is_built, _)| is_new == is_built);
+        Ok(Proof { wrong: proofs.into_iter().filter_map(|(.., wrong)| wrong).collect(), is_built_already })
     }
 
-    /// Serves `$PRODUCT_URL`.
-    async fn connect(self: Arc<Self>, mut client: TcpStream) {
-        self.called.store(true, Ordering::Relaxed);
-        match &self.sandbox {
-            Some(sandbox) => match sandbox.connect(PORT).await {
-                Ok(mut server) => drop(tokio::io::copy_bidirectional(&mut client, &mut server).await),
-                Err(_) => self.crashed.store(true, Ordering::Relaxed),
-            },
-            None => {
-                let _ = client.readable().await;
-                let _ = client.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\nconnection: close\r\n\r\n").await;
-                // Closing with the request unread would reset the connection, and the script would fail for that.
-                let _ = tokio::io::copy(&mut client, &mut tokio::io::sink()).await;
+    /// Enters each criterion's word in `report`.
+    pub(crate) async fn judge(&self, claim: &Claim<'_>, report: &mut TestReport) -> Result<()> {
+        if claim.holdouts.iter().all(|holdout| holdout.scripts().next().is_none()) {
+            return Ok(());
+        }
+        let tree = self.tree(claim.commit, claim.commit).await?;
+        let product = match self.built(&tree).await? {
+            Ok(product) => product,
+            Err(failure) => {
+                report.checks.push(failure.clone());
+                return Ok(());
+            }
+        };
+        for holdout in claim.holdouts {
+            let bench = self.bench(holdout).await?;
+            let scripts: Vec<_> = holdout.scripts().map(|(_, path)| self.every_time(&bench, path, product)).collect();
+            let trials: Vec<_> = stream::iter(scripts).buffered(at_once()).try_collect().await?;
+            for ((id, path), trial) in holdout.scripts().zip(trials) {
+                self.note(true, &format!("{path}: {}\n{}\n", trial.word, clip(trial.output.trim_end(), 4000)));
+                let criterion =
+                    report.criteria.iter_mut().find(|criterion| criterion.id == id && !criterion.result.is_failure());
+                criterion.into_iter().for_each(|criterion| criterion.result = trial.word);
             }
         }
+        if let Some(example) =
+            claim.example.filter(|_| report.criteria.iter().any(|criterion| criterion.result.is_failure()))
+        {
+            // On a bench of its own, since its output goes to the builder.
+            let file = HoldoutFile { path: "example".into(), content: example.to_owned() };
+            let bench = self.bench(&Holdout { files: vec![file], ..Holdout::default() }).await?;
+            let trial = self.trial(&bench, "example", Subject::Built(product)).await?;
+            report.failed_example =
+                (trial.word != Word::Passed).then(|| format!("{}\n{}", trial.word, clip(&trial.output, 16_000)));
+        }
+        Ok(())
+    }
+
+    /// The first failure, or the last of a fixed number of passes.
+    async fn every_time(&self, bench: &Stack, script: &str, product: &Stack) -> Result<Trial> {
+        for _ in 1..self.commands.holdout_runs {
+            let trial = self.trial(bench, script, Subject::Built(product)).await?;
+            if trial.word != Word::Passed {
+                return Ok(trial);
+            }
+        }
+        self.trial(bench, script, Subject::Built(product)).await
     }
 }

@@ -1,144 +1,179 @@
 //! Evidence: the daemon itself builds a commit, runs the project's checks on it, and runs the holdouts against it.
 //!
-//! Each of them gets a fresh sandbox, laid out from the commit's git objects. Nothing that a builder left outside
-//! its commit is there, and nothing that one check writes reaches the next.
+//! Each of them gets a fresh sandbox, laid out from git objects. Nothing that a builder left outside its commit is
+//! there, and nothing that one check writes reaches the next. Missing evidence is never a pass.
 
+mod changes;
+mod gates;
 mod holdout;
 pub mod product;
+mod red;
+mod runs;
+mod suite;
+mod trial;
 
-use std::fmt::Write;
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use nachtwerk_core::artifact::{CheckResult, CriterionResult, Holdout, TestReport, Word};
-use nachtwerk_core::text::clip;
-use nachtwerk_workspace::sandbox::{Command, Mounts, Output, Remains, Sandbox};
-use nachtwerk_workspace::{Environment, Result, Stack, Workspace};
+use nachtwerk_core::artifact::{
+    Consent, CriterionKind, CriterionResult, Evidence, Finding, Holdout, Kinds, Spec, TaskPlan, TestReport, Word,
+};
+use nachtwerk_workspace::{Environment, Result, Workspace};
 use tokio::time::Instant;
 
-use holdout::Subject;
+use changes::Changes;
+pub use changes::{Paths, is_instruction};
+pub use holdout::Proof;
+pub use runs::{Builds, Memory};
 
 /// In a verification's log, everything from this line on may quote holdouts.
 pub const HOLDOUT_PART: &str = "\n=== holdouts ===\n";
-const MAX_FAILURE: usize = 16_000;
+/// Where a check writes its report, unless its gate names another place.
+pub const REPORT_VARIABLE: &str = "NACHTWERK_REPORT";
 
 /// How a project is built, checked and started.
 #[derive(Clone, Debug)]
 pub struct Commands {
     pub build: Option<String>,
-    pub checks: Vec<String>,
+    pub checks: Vec<Check>,
     /// Starts the product's server on `$PORT`.
     pub serve: Option<String>,
+    pub paths: Paths,
+    pub max_changed_files: usize,
     /// For each holdout script.
     pub holdout_time: Duration,
+    /// How often each holdout must pass.
+    pub holdout_runs: usize,
+    /// For undoing hunks, to see the builder's tests fail.
+    pub red_time: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Check {
+    pub run: String,
+    pub evidence: Evidence,
+    /// A path in the project.
+    pub report: Option<String>,
+    /// For coverage, in percent.
+    pub min: u8,
+}
+
+/// What a commit is held to.
+pub struct Claim<'a> {
+    pub commit: &'a str,
+    pub spec: Option<&'a Spec>,
+    /// None if no plan or holdout says which criteria are new.
+    pub kinds: Option<&'a Kinds>,
+    pub plan: Option<&'a TaskPlan>,
+    pub example: Option<&'a str>,
+    pub holdouts: &'a [Holdout],
+    /// Humans' answers about changes, by each change's key.
+    pub consents: &'a BTreeMap<String, bool>,
 }
 
 pub struct Verifier<'a> {
     pub workspace: &'a Arc<Workspace>,
     pub environment: &'a Environment,
     pub commands: &'a Commands,
+    pub memory: &'a dyn Memory,
+    pub builds: &'a Builds,
     pub deadline: Instant,
-}
-
-/// The checks that have run so far.
-#[derive(Default)]
-struct Record {
-    checks: Vec<CheckResult>,
-    log: String,
-}
-
-impl Record {
-    fn add(&mut self, command: &str, output: &Output) -> bool {
-        let _ = writeln!(self.log, "$ {command}\n{}\n[it {}]", clip(output.text.trim_end(), 100_000), output.ending());
-        let kept = if output.passed() { String::new() } else { clip(&output.text, MAX_FAILURE) };
-        self.checks.push(CheckResult { command: command.to_owned(), exit_code: output.code(), output: kept });
-        output.passed()
-    }
+    /// A human has asked for another try, perhaps after mending the machine, so a failure is not taken from memory.
+    pub retries_failures: bool,
+    /// For the operator: what is open, and what may quote holdouts.
+    pub log: Mutex<[String; 2]>,
 }
 
 impl Verifier<'_> {
-    /// Returns the report, and a log for the operator.
-    pub async fn verify(&self, commit: &str, holdouts: &[Holdout]) -> Result<(TestReport, String)> {
-        let mut record = Record::default();
-        let mut built = self.build(commit, &mut record).await?;
-        if let Some(stack) = built.clone() {
-            for check in &self.commands.checks {
-                if !record.add(check, &self.run(&stack, check).await?.0) {
-                    built = None;
-                }
-            }
+    /// The report has `passed` set even if some of its changes still lack consent; the caller must ask for that.
+    pub async fn verify(&self, claim: &Claim<'_>) -> Result<TestReport> {
+        let mut report =
+            TestReport { commit: claim.commit.to_owned(), base: self.workspace.base(), ..TestReport::default() };
+        let criterion = |id: &String| CriterionResult {
+            kind: claim.kinds.and_then(|kinds| kinds.get(id).copied()).unwrap_or_default(),
+            result: if claim.holdouts.iter().flat_map(Holdout::scripts).any(|(of, _)| of == id) {
+                Word::NotRun
+            } else {
+                Word::NotChecked
+            },
+            tasks: claim
+                .plan
+                .iter()
+                .flat_map(|plan| &plan.tasks)
+                .filter(|task| task.criteria.contains(id))
+                .map(|task| task.id.clone())
+                .collect(),
+            ..CriterionResult::unchecked(id)
+        };
+        report.criteria = claim.spec.iter().flat_map(|spec| &spec.criteria).map(|it| criterion(&it.id)).collect();
+
+        let mut changes = Changes::examine(self, claim, &mut report).await?;
+        if report.findings.is_empty() {
+            self.check(claim, &mut changes, &mut report).await?;
         }
-        let Record { checks, mut log } = record;
-        let mut criteria: Vec<CriterionResult> = Vec::new();
-        for holdout in holdouts {
-            let bench = self.bench(holdout).await?;
-            log.push_str(HOLDOUT_PART);
-            for (id, path) in holdout.scripts() {
-                // Each run tells the builder a little, so none is spent on a commit that fails in the open.
-                let mut result = Word::NotRun;
-                if let Some(stack) = &built {
-                    let trial = self.trial(&bench, path, Subject::Built(stack)).await?;
-                    result = trial.word;
-                    let _ = writeln!(log, "{path}: {result}\n{}", clip(trial.output.trim_end(), 4000));
-                }
-                match criteria.iter_mut().find(|criterion| criterion.id == id) {
-                    Some(criterion) if criterion.result == Word::Passed => criterion.result = result,
-                    Some(_) => {}
-                    None => criteria.push(CriterionResult { id: id.to_owned(), result }),
-                }
-            }
+        report.changes = changes.into_listed();
+        let refused = report.changes.iter().filter(|change| change.consent == Consent::Rejected);
+        report
+            .findings
+            .extend(refused.map(|change| Finding::new(format!("{change}, and a human has rejected that; undo it"))));
+        // Each run of a holdout tells the builder a little, so none is spent on a commit that fails in the open.
+        if is_clean(&report) {
+            self.judge(claim, &mut report).await?;
         }
-        let has_evidence = !self.commands.checks.is_empty() || !criteria.is_empty();
-        let passed =
-            has_evidence && built.is_some() && criteria.iter().all(|criterion| criterion.result == Word::Passed);
-        Ok((TestReport { commit: commit.to_owned(), passed, checks, criteria }, log))
+        if self.commands.checks.is_empty()
+            && report.criteria.iter().all(|criterion| criterion.result == Word::NotChecked)
+        {
+            report.findings.push(Finding::new("nothing was checked: there is neither a check nor a holdout"));
+        }
+        report.passed =
+            is_clean(&report) && report.criteria.iter().all(|it| matches!(it.result, Word::Passed | Word::NotChecked));
+        Ok(report)
     }
 
-    /// What is wrong with a holdout that does not fail both on base and on a null product; nothing if it does.
-    pub async fn prove_red(&self, holdout: &Holdout) -> Result<Vec<String>> {
-        let base = self.build(&self.workspace.base(), &mut Record::default()).await?;
-        let bench = self.bench(holdout).await?;
-        let mut wrong = Vec::new();
-        for (_, path) in holdout.scripts() {
-            // A base that cannot be built has none of the new behaviour.
-            for subject in std::iter::once(Subject::Null).chain(base.as_ref().map(Subject::Built)) {
-                let trial = self.trial(&bench, path, subject).await?;
-                let why = match (trial.word, subject) {
-                    (Word::Broken, _) => "never calls the product; use `product CMD…` or $PRODUCT_URL",
-                    (Word::Timeout, _) => "runs out of time instead of failing",
-                    (Word::Passed, Subject::Null) => {
-                        "passes on a product that prints nothing and always succeeds, so it observes nothing"
-                    }
-                    (Word::Passed, _) => "passes on base, before the feature exists, so it does not test what is new",
-                    _ => continue,
-                };
-                wrong.push(format!("`{path}` {why}. Its output:\n{}", clip(trial.output.trim_end(), 2000)));
-                break;
-            }
+    async fn check(&self, claim: &Claim<'_>, changes: &mut Changes<'_>, report: &mut TestReport) -> Result<()> {
+        let tree = self.tree(claim.commit, claim.commit).await?;
+        if let Some(failure) = self.build_failure(&tree).await? {
+            report.checks.push(failure);
+            return Ok(());
         }
-        Ok(wrong)
+        let mut added = Vec::new();
+        for check in &self.commands.checks {
+            report.checks.push(match check.evidence {
+                Evidence::Tests => {
+                    let (result, new) = self.suite(check, &tree, changes).await?;
+                    added.push((check, new));
+                    result
+                }
+                _ => self.gate(check, &tree, changes).await?,
+            });
+        }
+        if is_clean(report) {
+            let tests = self.see_red(&tree, changes, added).await?;
+            let has_new = claim.kinds.is_some() && report.criteria.iter().any(|it| it.kind == CriterionKind::New);
+            red::enter(tests, has_new, report);
+        }
+        Ok(())
     }
 
-    /// The commit with its dependencies and its build; None if either failed.
-    async fn build(&self, commit: &str, record: &mut Record) -> Result<Option<Stack>> {
-        let stack = self.workspace.stack(commit, self.environment).await?;
-        if let (Some(output), Some(setup)) = (&stack.failed_setup, &self.environment.setup) {
-            record.add(setup, output);
-            return Ok(None);
+    fn note(&self, private: bool, text: &str) {
+        const MAX_LOG: usize = 1 << 20;
+        let log = &mut self.log.lock().expect("no holder panics")[usize::from(private)];
+        if log.len() < MAX_LOG {
+            *log += text;
         }
-        let Some(build) = &self.commands.build else { return Ok(Some(stack)) };
-        let (output, remains) = self.run(&stack, build).await?;
-        Ok(record.add(build, &output).then(|| stack.with(remains)))
     }
 
-    async fn run(&self, stack: &Stack, command: &str) -> Result<(Output, Remains)> {
-        Sandbox::once(
-            self.workspace.site(),
-            self.environment,
-            Mounts::of(stack),
-            Command::shell(command),
-            self.deadline,
-        )
-        .await
+    pub fn note_privately(&self, text: &str) {
+        self.note(true, text);
     }
+
+    pub fn into_log(self) -> String {
+        let [open, private] = self.log.into_inner().expect("no holder panics");
+        if private.is_empty() { open } else { open + HOLDOUT_PART + &private }
+    }
+}
+
+fn is_clean(report: &TestReport) -> bool {
+    report.findings.is_empty() && report.checks.iter().all(|check| check.passed)
 }

@@ -10,6 +10,7 @@ mod proxy;
 pub mod sandbox;
 mod setup;
 mod site;
+mod variants;
 mod workspace;
 
 use std::io;
@@ -22,6 +23,7 @@ pub use git::{Mirror, Remote, tether};
 pub use proxy::Proxy;
 pub use setup::{Environment, Stack};
 pub use site::{Scratch, Site, random_hex};
+pub use variants::{Changed, Hunk};
 pub use workspace::{Commit, Workspace};
 
 #[derive(Debug, thiserror::Error)]

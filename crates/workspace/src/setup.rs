@@ -93,7 +93,8 @@ impl Stack {
 }
 
 impl Environment {
-    fn locks(&self, path: &Path) -> bool {
+    /// Whether `path` is a manifest or lock file.
+    pub fn locks(&self, path: &Path) -> bool {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         self.lock_files.iter().any(|pattern| match pattern.split_once('*') {
             Some((start, end)) => name.starts_with(start) && name.ends_with(end),
@@ -111,13 +112,19 @@ impl Environment {
 impl Workspace {
     /// The project at `commit`, with its dependencies.
     pub async fn stack(self: &Arc<Self>, commit: &str, environment: &Environment) -> Result<Stack> {
-        let tip = self.id(commit)?;
+        self.stack_as(commit, commit, environment).await
+    }
+
+    /// A variant of the commit `installed`, with that one's dependencies.
+    pub async fn stack_as(self: &Arc<Self>, commit: &str, installed: &str, environment: &Environment) -> Result<Stack> {
+        let (tip, installed) = (self.id(commit)?, self.id(installed)?);
         let project = vec![self.checkout.path.clone()];
         let mut stack = Stack { commit: commit.to_owned(), project, owners: vec![self.clone()], ..Stack::default() };
         if let Some(command) = &environment.setup {
             let mut setups = self.setups.lock().await;
             let wanted = environment.clone();
-            let relocked = self.git(move |this, repository| this.last_lock_change(repository, tip, &wanted)).await?;
+            let relocked =
+                self.git(move |this, repository| this.last_lock_change(repository, installed, &wanted)).await?;
             for at in std::iter::once(self.base).chain(relocked) {
                 let key = (at, environment.key(command, ""));
                 if !setups.contains_key(&key) {

@@ -19,6 +19,8 @@ use crate::{At, Error, Mirror, Result, Scratch, Site, Stack, blocking, git};
 /// A line of this many commits shares one layer, since a mount can name only so many.
 const COMMITS_PER_LAYER: usize = 16;
 
+const MEDIA: &str = "png jpg jpeg gif webp avif ico pdf woff woff2 ttf otf mp3 mp4 webm zip gz jar";
+
 pub struct Workspace {
     pub(crate) mirror: Mirror,
     pub(crate) base: Oid,
@@ -126,28 +128,23 @@ impl Workspace {
         .await
     }
 
-    /// The paths whose content differs between two commits.
-    pub async fn changed(self: &Arc<Self>, old: &str, new: &str) -> Result<Vec<PathBuf>> {
-        let (old, new) = (self.id(old)?, self.id(new)?);
-        self.git(move |_, repository| {
-            let (old, new) = (repository.find_commit(old)?.tree()?, repository.find_commit(new)?.tree()?);
-            let changes = git::changes(repository, Some(&old), &new)?.into_iter();
-            Ok(changes.filter(|(_, became)| !matches!(became, git::Became::Folder(_))).map(|(path, _)| path).collect())
-        })
-        .await
-    }
-
-    /// A unified diff. With `binary`, `git apply` can apply all of it.
+    /// A unified diff. With `binary`, `git apply` can apply all of it. Without, it is for reading: a NUL byte does not
+    /// hide a file's text, and only files that are named as media or archives are left out.
     pub async fn diff(self: &Arc<Self>, old: &str, new: &str, binary: bool) -> Result<Vec<u8>> {
         let (old, new) = (self.id(old)?, self.id(new)?);
         self.git(move |_, repository| {
             let (old, new) = (repository.find_commit(old)?.tree()?, repository.find_commit(new)?.tree()?);
             let mut options = git2::DiffOptions::new();
-            options.show_binary(binary).old_prefix("a/")?.new_prefix("b/")?;
+            options.show_binary(binary).force_text(!binary).old_prefix("a/")?.new_prefix("b/")?;
             let mut text = Vec::new();
             repository.diff_tree_to_tree(Some(&old), Some(&new), Some(&mut options))?.print(
                 git2::DiffFormat::Patch,
-                |_, _, line| {
+                |delta, hunk, line| {
+                    let kind = delta.new_file().path().and_then(Path::extension).and_then(|kind| kind.to_str());
+                    if !binary && hunk.is_some() && kind.is_some_and(|kind| MEDIA.split(' ').any(|media| media == kind))
+                    {
+                        return true;
+                    }
                     text.extend(matches!(line.origin(), '+' | '-' | ' ').then_some(line.origin() as u8));
                     text.extend(line.content());
                     true

@@ -33,7 +33,7 @@ pub fn list(session: &Session) -> Vec<Value> {
     let texts = json!({ "type": "array", "items": text });
     let mut tools = Vec::new();
     if assignment.access == Access::Judge {
-        let about = "Runs a shell command in a fresh copy of the project. Nothing is kept between calls.";
+        let about = "Runs a shell command in a fresh copy of the project. Nothing is kept between calls, so experiment freely. It may take 10 minutes.";
         tools.push(tool("run", about, json!({ "command": text }), &["command"]));
     }
     if let Part::Subagent { .. } = session.part {
@@ -62,7 +62,12 @@ pub fn list(session: &Session) -> Vec<Value> {
         _ => "Hands in your result and ends your work. If it is refused, mend that and call again.",
     };
     let required: Vec<_> = assignment.gives.keys().map(String::as_str).collect();
-    tools.push(tool("submit", about, assignment.gives.clone().into(), &required));
+    tools.push(tool(
+        "submit",
+        about,
+        assignment.gives.clone().into_iter().chain(assignment.may_give.clone()).collect(),
+        &required,
+    ));
     tools
 }
 

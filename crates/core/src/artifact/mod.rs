@@ -2,14 +2,19 @@
 //!
 //! The doc comments of the types that agents submit are also their instructions: they become the `submit` schema.
 
+mod report;
 mod validate;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use validate::{Valid, schema, validate};
+pub use report::{
+    Change, CheckResult, Consent, CriterionResult, Evidence, Finding, How, OwnTest, Red, Ruling, TestReport, Word,
+};
+pub use validate::{Rules, Valid, schema, validate};
 
 use crate::{Digest, words};
 
@@ -167,14 +172,63 @@ pub struct Architecture {
     pub design: String,
     /// All that a black-box test may rely on: commands, routes, signatures, formats, exit codes, how to seed data.
     pub interface: String,
-    /// One shell command, run in the project's folder, that uses the interface, with what it prints.
+    /// A short `sh` script that uses the interface through `product CMD…` or $PRODUCT_URL, and exits 0 once it works.
     pub example: String,
+    /// The criteria that are not about new behaviour. Any that is left out is `new`.
+    #[serde(default)]
+    pub criteria: Vec<TypedCriterion>,
+}
+
+words! {
+    #[derive(Default, JsonSchema)]
+    CriterionKind {
+        #[default]
+        New = "new",
+        Preserve = "preserve",
+        ReviewOnly = "review_only",
+    }
+}
+
+/// By criterion id.
+pub type Kinds = BTreeMap<String, CriterionKind>;
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct TypedCriterion {
+    pub id: String,
+    /// `preserve` is true today and must stay so. `review_only` cannot be observed by running anything.
+    pub kind: CriterionKind,
+}
+
+impl Architecture {
+    pub fn kinds(&self) -> Kinds {
+        self.criteria.iter().map(|criterion| (criterion.id.clone(), criterion.kind)).collect()
+    }
+
+    pub fn example_script(&self) -> String {
+        format!("{}{}\n", if self.example.starts_with("#!") { "" } else { "#!/bin/sh\n" }, self.example.trim_end())
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TaskPlan {
     pub tasks: Vec<PlannedTask>,
+    /// Existing tests that must change or go, and test configuration or agents' instructions that must change.
+    #[serde(default)]
+    pub changes: Vec<PlannedChange>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct PlannedChange {
+    /// A test's name, or a file's path.
+    pub what: String,
+    /// The test's new name, if it is renamed.
+    #[serde(default)]
+    pub becomes: Option<String>,
+    /// The id of the criterion that requires it.
+    pub criterion: String,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -190,10 +244,18 @@ pub struct PlannedTask {
     pub after: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Holdout {
     pub files: Vec<HoldoutFile>,
+    /// From the architecture, never from the holdout's author.
+    #[serde(default)]
+    #[schemars(skip)]
+    pub kinds: Kinds,
+    /// The holdout that an arbiter made this one from.
+    #[serde(default)]
+    #[schemars(skip)]
+    pub revises: Option<Digest>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -222,68 +284,8 @@ pub struct BuildResult {
     /// A git pack of the objects that `parent`, or else `base`, lacks. None if the commit is base itself.
     pub pack: Option<Digest>,
     pub parent: Option<Digest>,
-}
-
-/// One thing that is wrong, short enough to act on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Finding {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub file: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub line: Option<u32>,
-    pub message: String,
-}
-
-/// What `verify` found. Of holdouts it has room only for criterion ids and fixed words, so builders may read it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct TestReport {
-    pub commit: String,
-    pub passed: bool,
-    pub checks: Vec<CheckResult>,
-    pub criteria: Vec<CriterionResult>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CheckResult {
-    pub command: String,
-    /// None if it ran out of time.
-    pub exit_code: Option<i32>,
-    /// Kept only for a failure.
-    pub output: String,
-}
-
-impl CheckResult {
-    pub fn passed(&self) -> bool {
-        self.exit_code == Some(0)
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CriterionResult {
-    pub id: String,
-    pub result: Word,
-}
-
-words! {
-    /// All that a builder learns about a holdout.
-    Word {
-        Passed = "passed",
-        WrongResult = "wrong_result",
-        Crash = "crash",
-        Timeout = "timeout",
-        /// The holdout never called the product.
-        Broken = "broken",
-        NotRun = "not_run",
-    }
-}
-
-impl TestReport {
-    /// What failed, in a line.
-    pub fn summary(&self) -> String {
-        let checks = self.checks.iter().filter(|check| !check.passed()).map(|c| format!("`{}` failed", c.command));
-        let failed = self.criteria.iter().filter(|c| !matches!(c.result, Word::Passed | Word::NotRun));
-        checks.chain(failed.map(|c| format!("{}: {}", c.id, c.result))).collect::<Vec<_>>().join(", ")
-    }
+    /// The criteria whose holdouts the builder takes to be wrong.
+    pub disputes: Vec<String>,
 }
 
 words! {
@@ -298,10 +300,21 @@ words! {
 #[serde(deny_unknown_fields)]
 pub struct Review {
     pub verdict: Verdict,
-    /// What you examined and concluded, in a few sentences.
+    /// Your conclusion, in a few sentences.
     #[serde(default)]
     pub summary: String,
     /// Each thing that must change: where, what is wrong, and what would be right.
     #[serde(default)]
     pub findings: Vec<String>,
+    /// When you review a build: what you found for each criterion.
+    #[serde(default)]
+    pub criteria: Vec<CriterionReview>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct CriterionReview {
+    pub id: String,
+    /// One sentence: whether it is met, and where.
+    pub finding: String,
 }

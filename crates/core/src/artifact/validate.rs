@@ -2,7 +2,7 @@
 //!
 //! A refusal lists everything that is wrong, in words that its author can act on.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use petgraph::graphmap::DiGraphMap;
 use schemars::JsonSchema;
@@ -11,7 +11,10 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{Architecture, Blob, Decision, Holdout, Intake, MAX_SIZE, Review, Spec, TaskPlan, Type, Verdict};
+use super::{
+    Architecture, Blob, CriterionKind, Decision, Holdout, Intake, Kinds, MAX_SIZE, Review, Spec, TaskPlan, Type,
+    Verdict,
+};
 use crate::graph::Outcome;
 
 const MAX_HOLDOUT_FILES: usize = 5000;
@@ -22,6 +25,14 @@ pub struct Valid {
     pub blob: Blob,
     pub outcome: Option<Outcome>,
     pub summary: String,
+}
+
+/// What an artifact is validated against.
+pub struct Rules<'a> {
+    pub spec: Option<&'a Spec>,
+    pub kinds: &'a Kinds,
+    /// The JSON Schemas of the graph's own types.
+    pub own: &'a BTreeMap<String, Value>,
 }
 
 /// The JSON Schema of what is submitted for `ty`; None for what only the daemon makes.
@@ -44,27 +55,30 @@ pub fn schema(ty: &Type, own: &BTreeMap<String, Value>) -> Option<Value> {
 }
 
 /// Checks `value` as an artifact of type `ty`. A holdout must pass its red proof too, which needs a sandbox.
-pub fn validate(ty: &Type, value: &Value, spec: Option<&Spec>, own: &BTreeMap<String, Value>) -> Result<Valid, String> {
+pub fn validate(ty: &Type, value: &Value, &Rules { spec, kinds, own }: &Rules) -> Result<Valid, String> {
+    let known = spec;
     let spec = || spec.ok_or_else(|| format!("`{ty}` needs a spec, and this run has none"));
     let mut wrong = Vec::new();
     let (mut outcome, mut summary) = (None, String::new());
     let blob = match ty {
         Type::Intake => {
             let spec = spec()?;
-            typed(ty, value, |intake: &Intake| {
+            typed(ty, value, |intake: &mut Intake| {
                 check_intake(intake, spec, &mut wrong);
                 summary.clone_from(&intake.reason);
                 outcome = Outcome::parse(intake.decision.as_str());
             })?
         }
-        Type::Review => typed(ty, value, |review: &Review| {
+        Type::Review => typed(ty, value, |review: &mut Review| {
             summary = format!("{} {}", review.summary, review.findings.join(" ")).trim().to_owned();
             if review.verdict == Verdict::ChangesRequested && summary.is_empty() {
                 wrong.push("changes are requested, but no finding says which".into());
             }
+            check_known(review.criteria.iter().map(|criterion| criterion.id.as_str()), known, &mut wrong);
             outcome = Outcome::parse(review.verdict.as_str());
         })?,
-        Type::Architecture => typed(ty, value, |it: &Architecture| {
+        Type::Architecture => typed(ty, value, |it: &mut Architecture| {
+            check_known(it.criteria.iter().map(|criterion| criterion.id.as_str()), known, &mut wrong);
             let fields = [("design", &it.design), ("interface", &it.interface), ("example", &it.example)];
             wrong.extend(
                 fields.iter().filter(|(_, text)| text.trim().is_empty()).map(|f| format!("`{}` is empty", f.0)),
@@ -76,9 +90,12 @@ pub fn validate(ty: &Type, value: &Value, spec: Option<&Spec>, own: &BTreeMap<St
         }
         Type::Holdout => {
             let spec = spec()?;
-            typed(ty, value, |holdout| check_holdout(holdout, spec, &mut wrong))?
+            typed(ty, value, |holdout: &mut Holdout| {
+                (holdout.kinds, holdout.revises) = (kinds.clone(), None);
+                check_holdout(holdout, spec, &mut wrong);
+            })?
         }
-        Type::Note => typed(ty, value, |_: &String| ())?,
+        Type::Note => typed(ty, value, |_: &mut String| ())?,
         Type::Own(name) => {
             let schema = own.get(name).ok_or_else(|| format!("the graph declares no type `{name}`"))?;
             let validator = jsonschema::validator_for(schema).map_err(|error| format!("`{name}`: {error}"))?;
@@ -96,23 +113,28 @@ pub fn validate(ty: &Type, value: &Value, spec: Option<&Spec>, own: &BTreeMap<St
     Ok(Valid { blob, outcome, summary })
 }
 
-fn typed<T: DeserializeOwned + Serialize>(ty: &Type, value: &Value, check: impl FnOnce(&T)) -> Result<Blob, String> {
-    let artifact = T::deserialize(value).map_err(|error| format!("`{ty}` does not fit its schema: {error}"))?;
-    check(&artifact);
+fn typed<T: DeserializeOwned + Serialize>(
+    ty: &Type,
+    value: &Value,
+    check: impl FnOnce(&mut T),
+) -> Result<Blob, String> {
+    let mut artifact = T::deserialize(value).map_err(|error| format!("`{ty}` does not fit its schema: {error}"))?;
+    check(&mut artifact);
     Ok(Blob::json(&artifact))
+}
+
+fn check_known<'a>(named: impl Iterator<Item = &'a str>, spec: Option<&Spec>, wrong: &mut Vec<String>) {
+    let mut seen: HashSet<_> =
+        spec.iter().flat_map(|spec| &spec.criteria).map(|criterion| criterion.id.clone()).collect();
+    wrong.extend(named.filter(|id| seen.insert(id.to_string())).map(|id| format!("the spec has no criterion `{id}`")));
 }
 
 /// Requires that `named` holds every criterion of the spec and nothing else.
 fn check_coverage<'a>(named: impl Iterator<Item = &'a str>, spec: &Spec, by: &str, wrong: &mut Vec<String>) {
-    let known: HashSet<_> = spec.criteria.iter().map(|c| c.id.as_str()).collect();
-    let mut seen = HashSet::new();
-    for id in named {
-        if seen.insert(id) && !known.contains(id) {
-            wrong.push(format!("the spec has no criterion `{id}`"));
-        }
-    }
-    let missing = spec.criteria.iter().filter(|c| !seen.contains(c.id.as_str()));
-    wrong.extend(missing.map(|c| format!("criterion `{}` has no {by}", c.id)));
+    let named: BTreeSet<_> = named.collect();
+    check_known(named.iter().copied(), Some(spec), wrong);
+    let missing = spec.criteria.iter().filter(|criterion| !named.contains(criterion.id.as_str()));
+    wrong.extend(missing.map(|criterion| format!("criterion `{}` has no {by}", criterion.id)));
 }
 
 fn repeated<'a>(names: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
@@ -140,6 +162,7 @@ fn check_intake(intake: &Intake, spec: &Spec, wrong: &mut Vec<String>) {
 
 fn check_plan(plan: &TaskPlan, spec: &Spec, wrong: &mut Vec<String>) {
     check_coverage(plan.tasks.iter().flat_map(|task| &task.criteria).map(String::as_str), spec, "task", wrong);
+    check_known(plan.changes.iter().map(|change| change.criterion.as_str()), Some(spec), wrong);
     let ids = || plan.tasks.iter().map(|task| task.id.as_str());
     wrong.extend(repeated(ids()).iter().map(|id| format!("two tasks have the id `{id}`")));
     let known: HashSet<_> = ids().collect();
@@ -173,5 +196,10 @@ fn check_holdout(holdout: &Holdout, spec: &Spec, wrong: &mut Vec<String>) {
         }
     }
     wrong.extend(repeated(paths()).iter().map(|path| format!("`{path}` is given twice")));
-    check_coverage(holdout.scripts().map(|(id, _)| id), spec, "script", wrong);
+    let untested =
+        holdout.kinds.iter().filter(|(_, kind)| **kind == CriterionKind::ReviewOnly).map(|(id, _)| id.as_str());
+    let scripted = || holdout.scripts().map(|(id, _)| id);
+    let needless = untested.clone().filter(|id| scripted().any(|scripted| scripted == *id));
+    wrong.extend(needless.map(|id| format!("criterion `{id}` is `review_only`, and takes no script")));
+    check_coverage(scripted().chain(untested), spec, "script", wrong);
 }

@@ -82,7 +82,7 @@ pub struct Node {
     broken: bool,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub enum Kind {
     Agent {
         role: String,
@@ -101,8 +101,10 @@ pub enum Kind {
     Command {
         run: String,
     },
-    #[default]
-    Verify,
+    Verify {
+        /// The prompt of the agent that rules on a disputed holdout.
+        arbiter: Option<String>,
+    },
     Approval {
         question: String,
     },
@@ -225,7 +227,7 @@ impl Node {
     pub fn outcomes(&self) -> Vec<Outcome> {
         use Outcome::*;
         let mut outcomes = match self.kind {
-            Kind::Command { .. } | Kind::Verify => vec![Passed, Failed],
+            Kind::Command { .. } | Kind::Verify { .. } => vec![Passed, Failed],
             Kind::Approval { .. } => vec![Approved, Rejected],
             _ => vec![],
         };
@@ -239,6 +241,12 @@ impl Node {
     }
 }
 
+impl Default for Kind {
+    fn default() -> Self {
+        Self::Verify { arbiter: None }
+    }
+}
+
 impl Kind {
     pub fn name(&self) -> &'static str {
         match self {
@@ -246,7 +254,7 @@ impl Kind {
             Self::Loop { .. } => "loop",
             Self::Subagent { .. } => "subagent",
             Self::Command { .. } => "command",
-            Self::Verify => "verify",
+            Self::Verify { .. } => "verify",
             Self::Approval { .. } => "approval",
             Self::Deliver { .. } => "deliver",
         }

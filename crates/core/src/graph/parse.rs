@@ -189,7 +189,7 @@ impl Parser<'_> {
                 }
                 Kind::Command { run }
             }
-            "verify" => Kind::Verify,
+            "verify" => Kind::Verify { arbiter: self.arbiter(fields) },
             "approval" => {
                 Kind::Approval { question: fields.text("question").map_or("May the run go on?".into(), |q| q.0) }
             }
@@ -210,6 +210,14 @@ impl Parser<'_> {
         node
     }
 
+    fn arbiter(&mut self, fields: &mut Fields) -> Option<String> {
+        let (table, at) = fields.get("arbiter", "`arbiter = { prompt = \"prompts/….md\" }`", DeValue::as_table)?;
+        let mut own = Fields::new(table, at);
+        let prompt = self.file("prompt", "\"prompts/….md\"", "the arbiter", &mut own);
+        fields.faults.extend(own.finish("an arbiter"));
+        Some(prompt?.0)
+    }
+
     fn gives(&self, node: &mut Node, fields: &mut Fields) {
         if matches!(node.kind, Kind::Loop { .. } | Kind::Subagent { .. } | Kind::Deliver { .. }) {
             return;
@@ -217,8 +225,8 @@ impl Parser<'_> {
         for name in fields.list("gives") {
             let Some(ty) = self.ty(&name, fields) else { continue };
             let objection = match (&node.kind, &ty) {
-                (Kind::Verify, Type::TestReport) | (Kind::Approval { .. }, Type::Note) => None,
-                (Kind::Verify, _) => Some("a verify node gives only a `test_report`"),
+                (Kind::Verify { .. }, Type::TestReport) | (Kind::Approval { .. }, Type::Note) => None,
+                (Kind::Verify { .. }, _) => Some("a verify node gives only a `test_report`"),
                 (Kind::Approval { .. }, _) => Some("an approval gives only the human's `note`"),
                 (_, Type::TestReport) => Some("only a verify node gives evidence; give a `note` or a `review`"),
                 (_, Type::Spec) => Some("a spec comes from outside the graph; give a `note`"),
@@ -243,7 +251,7 @@ impl Parser<'_> {
                 }
             }
         }
-        if matches!(node.kind, Kind::Verify) {
+        if matches!(node.kind, Kind::Verify { .. }) {
             node.gives = vec![Type::TestReport];
         }
     }
@@ -289,11 +297,18 @@ impl Parser<'_> {
         let takes = fields.list("takes").iter().filter_map(|text| self.input(id, text, fields)).collect();
         let node = &mut self.graph.nodes[id];
         node.takes = takes;
-        if matches!(node.kind, Kind::Verify | Kind::Deliver { .. }) && fields.faults.is_empty() {
+        if matches!(node.kind, Kind::Verify { .. } | Kind::Deliver { .. }) && fields.faults.is_empty() {
             let builds: Vec<_> = node.inputs(&Type::BuildResult).collect();
             if !matches!(builds[..], [Input { optional: false, .. }]) {
                 let message = format!("`{}` must take exactly one `build_result`", node.name);
                 fields.wrong(&node.at, message, "take one, without `last.` or `?`");
+            }
+            if matches!(node.kind, Kind::Verify { arbiter: Some(_) }) && node.inputs(&Type::Holdout).count() != 1 {
+                fields.wrong(
+                    &node.at,
+                    format!("the arbiter of `{}` needs exactly one holdout", node.name),
+                    "take one, or drop `arbiter`",
+                );
             }
         }
     }
@@ -401,7 +416,7 @@ fn height(graph: &Graph, id: NodeId) -> usize {
 
 fn limits(kind: &Kind, fields: &mut Fields) -> Overrides {
     let mut limits = Overrides::default();
-    if matches!(kind, Kind::Agent { .. } | Kind::Command { .. } | Kind::Verify) {
+    if matches!(kind, Kind::Agent { .. } | Kind::Command { .. } | Kind::Verify { .. }) {
         let example = "a duration in quotes, such as \"90s\" or \"1h 30m\"";
         limits.time = fields.get("timeout", example, |value| budget::duration(value.as_str()?)).map(|(time, _)| time);
     }

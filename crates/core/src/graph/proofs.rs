@@ -49,7 +49,7 @@ fn carries(input: &Input, ty: &Type, seen: &[bool]) -> bool {
 fn holdouts_stay_hidden(graph: &mut Graph, faults: &mut Vec<Fault>) {
     // What a builder or a delivery lets through is reported there, not again at every node after it.
     let exposed = |node: &Node| node.is_builder() || matches!(node.kind, Kind::Deliver { .. });
-    let seen = has_seen(graph, &Type::Holdout, |node| matches!(node.kind, Kind::Verify) || exposed(node));
+    let seen = has_seen(graph, &Type::Holdout, |node| matches!(node.kind, Kind::Verify { .. }) || exposed(node));
     for (id, node) in graph.nodes.iter_mut().enumerate() {
         node.private = seen[id];
         let name = &node.name;
@@ -142,7 +142,7 @@ fn deliveries_are_verified(graph: &mut Graph, faults: &mut Vec<Fault>) {
     let delivered: BTreeSet<_> =
         delivers.flat_map(|node| node.inputs(&Type::BuildResult)).map(|input| &input.name).collect();
     let counts = |node: &Node| {
-        matches!(node.kind, Kind::Verify)
+        matches!(node.kind, Kind::Verify { .. })
             && node.inputs(&Type::BuildResult).any(|input| delivered.contains(&input.name))
     };
     let mut passed = Passed {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Question;
-use crate::artifact::Type;
+use crate::artifact::{Change, Type};
 use crate::budget::{Grants, Micros};
 use crate::graph::Outcome;
 use crate::{Digest, words};
@@ -117,7 +117,18 @@ pub enum Stop {
         rounds: u32,
         last: String,
     },
+    /// Base does not build, so nothing has been spent.
+    BrokenBase(String),
     Approval,
+    /// A commit would pass, but changes old tests or protected paths that the plan does not name.
+    Undeclared(Vec<Change>),
+}
+
+impl Stop {
+    /// Whether it is answered with `approve` or `reject`.
+    pub fn is_approval(&self) -> bool {
+        matches!(self, Self::Approval | Self::Undeclared(_))
+    }
 }
 
 words! {
@@ -161,6 +172,10 @@ pub struct Task {
     pub inputs: Vec<Given>,
     /// What humans said to this node or its loops.
     pub answers: Vec<String>,
+    /// A human's `retry` led to this attempt.
+    pub answered: bool,
+    /// For a verify node: the newest of what it made in earlier rounds.
+    pub previous: BTreeMap<Type, Digest>,
     pub grants: Grants,
 }
 
@@ -181,6 +196,8 @@ impl StepEnd {
             Self::Halted { halt: Halt::Stop(stop), .. } => match stop {
                 Stop::Blocked { question, .. } => ("blocked", question),
                 Stop::Limit(why) | Stop::Budget(why) | Stop::Environment(why) | Stop::Failed(why) => ("stopped", why),
+                Stop::BrokenBase(why) => ("stopped", why),
+                Stop::Undeclared(_) => ("stopped", "changes need approval"),
                 Stop::Exhausted { .. } | Stop::Approval => ("stopped", ""),
             },
         }

@@ -45,6 +45,8 @@ struct NodeState {
     faults: u32,
     snapshot: Option<Digest>,
     answers: Vec<String>,
+    answered: bool,
+    previous: BTreeMap<Type, Digest>,
     /// For a loop: the current round, the rounds that humans added, and the newest artifacts of earlier rounds.
     round: u32,
     more_rounds: u32,
@@ -156,7 +158,10 @@ impl Run {
         }
         let unrouted = !node.routed && finish.outcomes.iter().any(|outcome| outcome.is_failure());
         let state = &mut self.nodes[id];
-        (state.faults, state.snapshot) = (0, None);
+        (state.faults, state.snapshot, state.answered) = (0, None, false);
+        if matches!(node.kind, Kind::Verify { .. }) {
+            state.previous.extend(finish.artifacts.clone());
+        }
         state.phase =
             if unrouted { Phase::Stopped(Stop::Failed(finish.summary)) } else { Phase::Finished(self.events, finish) };
     }
@@ -168,18 +173,24 @@ impl Run {
         let node = &graph.nodes[id];
         match (answer.choice, &stop) {
             (Choice::Cancel, _) => self.ended = Some(Status::Cancelled),
-            (Choice::Retry, Stop::Approval) => return Err(Illegal::WrongChoice("`approve` or `reject`")),
+            (Choice::Retry, stop) if stop.is_approval() => return Err(Illegal::WrongChoice("`approve` or `reject`")),
             (Choice::Retry, _) => self.retry(id, &stop, answer),
             (Choice::Approve | Choice::Reject, Stop::Approval) => {
                 let outcome = if answer.choice == Choice::Approve { Outcome::Approved } else { Outcome::Rejected };
                 let artifacts = node.gives.iter().map(|ty| (ty.clone(), answer.note().digest)).collect();
                 self.finish(id, Finish { outcomes: vec![outcome], artifacts, summary: answer.text.clone() });
             }
+            (Choice::Approve | Choice::Reject, Stop::Undeclared(changes)) => {
+                self.grants
+                    .consents
+                    .extend(changes.iter().map(|change| (change.key.clone(), answer.choice == Choice::Approve)));
+                self.nodes[id].phase = Phase::Pending;
+            }
             _ => return Err(Illegal::WrongChoice("`retry` or `cancel`")),
         }
         if !answer.text.trim().is_empty() {
             // An approval or a check cannot read, so its loop is told, unless the words may concern a holdout.
-            let deaf = matches!(node.kind, Kind::Approval { .. } | Kind::Verify) && !node.private;
+            let deaf = matches!(node.kind, Kind::Approval { .. } | Kind::Verify { .. }) && !node.private;
             let reader = node.parent.filter(|_| deaf).unwrap_or(id);
             let question = Question::new(node, &stop).text;
             self.nodes[reader].answers.push(format!("Question: {question}\nAnswer: {}", answer.text));
@@ -201,7 +212,11 @@ impl Run {
             let more = answer.rounds.unwrap_or(0).max(is_loop.into());
             self.nodes[around].more_rounds = self.nodes[around].more_rounds.saturating_add(more);
         }
+        self.grants.broken_base |= matches!(stop, Stop::BrokenBase(_));
         self.nodes[id].faults = 0;
+        for id in self.graph.inside(id).into_iter().chain([id]) {
+            self.nodes[id].answered = true;
+        }
         if is_loop {
             self.next_round(id);
         } else {
@@ -252,7 +267,7 @@ impl Run {
     pub fn status(&self) -> Status {
         match (self.ended, self.asking.map(|id| &self.nodes[id].phase)) {
             (Some(status), _) => status,
-            (_, Some(Phase::Stopped(Stop::Approval))) => Status::Waiting,
+            (_, Some(Phase::Stopped(stop))) if stop.is_approval() => Status::Waiting,
             (_, Some(_)) => Status::Escalated,
             _ if self.released => Status::Running,
             _ => Status::Queued,

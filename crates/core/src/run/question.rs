@@ -45,6 +45,7 @@ fn offer(choice: Choice, label: &str) -> Offer {
 impl Question {
     pub(super) fn new(node: &Node, stop: &Stop) -> Self {
         let name = &node.name;
+        let listed;
         let retry = |label| vec![offer(Choice::Retry, label)];
         let (problem, text, detail, mut options) = match stop {
             Stop::Blocked { question, options } => {
@@ -72,6 +73,16 @@ impl Question {
                 let text = format!("`{name}` cannot work in its surroundings. Can you mend this?");
                 (Problem::Environment, text, why.as_str(), retry("It is mended; try again"))
             }
+            Stop::BrokenBase(why) => {
+                let text =
+                    "The base branch does not build. Is this spec the repair? If not, cancel, mend base, and retry.";
+                (Problem::Environment, text.to_owned(), why.as_str(), retry("It is, or the cause is mended; go on"))
+            }
+            Stop::Undeclared(changes) => {
+                listed = changes.iter().map(|change| format!("{change}\n")).collect::<String>();
+                let text = "The build passes, but changes old tests or protected paths that the plan does not name. Is that right?";
+                (Problem::Approval, text.to_owned(), listed.as_str(), vec![offer(Choice::Approve, "Approve")])
+            }
             Stop::Approval => {
                 let Kind::Approval { question } = &node.kind else {
                     unreachable!("only an approval node asks for one")
@@ -83,7 +94,14 @@ impl Question {
             Problem::Approval => offer(Choice::Reject, "Reject"),
             _ => offer(Choice::Cancel, "Cancel the feature"),
         });
-        Self { node: name.clone(), problem, text, detail: clip(detail, 1500), options, private: node.private }
+        Self {
+            node: name.clone(),
+            problem,
+            text,
+            detail: clip(detail, if problem == Problem::Approval { 15_000 } else { 1500 }),
+            options,
+            private: node.private,
+        }
     }
 
     /// The question as a notification or a status line may show it.

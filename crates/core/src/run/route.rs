@@ -237,7 +237,9 @@ impl Run {
             spec: self.spec().cloned(),
             inputs,
             answers: self.graph.outwards(id).flat_map(|id| self.nodes[id].answers.clone()).collect(),
-            grants: self.grants,
+            answered: state.answered,
+            previous: state.previous.clone(),
+            grants: self.grants.clone(),
         }
     }
 }

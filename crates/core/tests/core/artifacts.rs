@@ -1,6 +1,15 @@
 //! Validation is part of an artifact's type.
 
-use nachtwerk_core::artifact::{Criterion, Part, Spec, Type, validate};
+use nachtwerk_core::artifact::{Criterion, Part, Rules, Spec, Type, Valid};
+
+fn validate(
+    ty: &Type,
+    value: &Value,
+    spec: Option<&Spec>,
+    own: &std::collections::BTreeMap<String, Value>,
+) -> Result<Valid, String> {
+    nachtwerk_core::artifact::validate(ty, value, &Rules { spec, kinds: &Default::default(), own })
+}
 use serde_json::{Value, json};
 
 fn spec() -> Spec {

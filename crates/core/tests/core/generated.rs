@@ -119,7 +119,7 @@ impl Knowledge {
             outcomes.push(*dice.pick(&[Outcome::Approved, Outcome::ChangesRequested]));
         }
         let digest = Digest(number.to_string());
-        let is_verify = matches!(node.kind, Kind::Verify);
+        let is_verify = matches!(node.kind, Kind::Verify { .. });
         self.verified.extend(task.start.clone().filter(|_| is_verify && outcomes == [Outcome::Passed]));
         self.from_holdout
             .extend((node.gives == [Type::Holdout] || (saw_holdout && !is_verify)).then(|| digest.clone()));

@@ -1,21 +1,23 @@
 //! A project: one repository, how it is built and checked, its takt and its budget.
 
 use std::collections::BTreeMap;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nachtwerk_connectors::github::GitHub;
+use nachtwerk_core::artifact::Evidence;
 use nachtwerk_core::budget::{Amount, Limits, Overrides};
 use nachtwerk_core::text::slug;
 use nachtwerk_formats::takt::{self, Takt};
-use nachtwerk_verify::Commands;
+use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE};
 use nachtwerk_workspace::{Environment, Remote};
 use secrecy::SecretString;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::{Dollars, Role, Secret, Time};
+use crate::acceptance::Language;
 use crate::{Error, Result, text_file};
 
 const TAKT: &str = "*/5 * * * *";
@@ -23,6 +25,10 @@ const BUDGET: Amount = Amount { tokens: 10_000_000, cost: 40_000_000 };
 const STEP: Limits =
     Limits { turns: 200, amount: Amount { tokens: 3_000_000, cost: 10_000_000 }, time: Duration::from_hours(1) };
 const HOLDOUT_TIME: Duration = Duration::from_mins(2);
+const HOLDOUT_RUNS: usize = 2;
+const RED_TIME: Duration = Duration::from_mins(5);
+const MAX_CHANGED_FILES: usize = 10_000;
+const MIN_COVERAGE: u8 = 80;
 const REGISTRIES: [&str; 8] = [
     "registry.npmjs.org",
     "registry.yarnpkg.com",
@@ -72,6 +78,13 @@ pub struct Project {
     pub lock_files: Option<Vec<String>>,
     pub build: Option<String>,
     pub checks: Vec<String>,
+    pub gates: Vec<Gate>,
+    pub test_paths: Vec<String>,
+    pub protected_paths: Vec<String>,
+    pub max_changed_files: Option<NonZeroUsize>,
+    pub holdout_runs: Option<NonZeroUsize>,
+    pub red_timeout: Option<Time>,
+    pub language: Language,
     pub serve: Option<String>,
     pub holdout_timeout: Option<Time>,
     pub model: Option<String>,
@@ -81,6 +94,15 @@ pub struct Project {
     pub github: Option<GitHubProject>,
     /// Marks every row of its features as simulated.
     pub simulated: bool,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gate {
+    kind: Evidence,
+    run: String,
+    report: Option<String>,
+    min: Option<u8>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -120,8 +142,8 @@ impl Project {
         if project.repository.trim().is_empty() {
             return wrong("there is no repository; add `repository = \"<path or address>\"`");
         }
-        if project.checks.iter().any(|check| check.trim().is_empty()) {
-            return wrong("one of the `checks` is empty and would always pass; remove it");
+        if let Err(why) = project.commands() {
+            return wrong(&why);
         }
         if let Some(host) =
             project.setup_hosts.iter().flatten().chain(&project.builder_hosts).find(|host| host.contains('/'))
@@ -211,9 +233,43 @@ impl Project {
         }
     }
 
-    pub(crate) fn commands(&self) -> Commands {
-        let holdout_time = self.holdout_timeout.map_or(HOLDOUT_TIME, |time| time.0);
-        Commands { build: self.build.clone(), checks: self.checks.clone(), serve: self.serve.clone(), holdout_time }
+    pub(crate) fn commands(&self) -> std::result::Result<Commands, String> {
+        let plain = self.checks.iter().map(|run| {
+            let evidence = if run.contains(REPORT_VARIABLE) { Evidence::Tests } else { Evidence::ExitCode };
+            Check { run: run.clone(), evidence, report: None, min: MIN_COVERAGE }
+        });
+        let gate = |it: &Gate| Check {
+            run: it.run.clone(),
+            evidence: it.kind,
+            report: it.report.clone(),
+            min: it.min.unwrap_or(MIN_COVERAGE),
+        };
+        let checks: Vec<_> = plain.chain(self.gates.iter().map(gate)).collect();
+        for Check { run, evidence, report, min } in &checks {
+            let has_report = matches!(evidence, Evidence::Tests | Evidence::Sarif | Evidence::Coverage);
+            if run.trim().is_empty() {
+                return Err("one of the checks is empty and would always pass; remove it".into());
+            } else if has_report && report.is_none() && !run.contains(REPORT_VARIABLE) {
+                return Err(format!(
+                    "`{run}` must write its report to ${REPORT_VARIABLE}, or its gate must name the `report` file"
+                ));
+            } else if (!has_report && report.is_some()) || *min > 100 {
+                return Err(format!(
+                    "the gate `{run}` has a `report` that its kind does not read, or a `min` over 100; correct it"
+                ));
+            }
+        }
+        Ok(Commands {
+            build: self.build.clone(),
+            checks,
+            serve: self.serve.clone(),
+            paths: Paths::new(&self.test_paths, &self.protected_paths)
+                .map_err(|why| format!("{why}; correct that path pattern"))?,
+            max_changed_files: self.max_changed_files.map_or(MAX_CHANGED_FILES, usize::from),
+            holdout_time: self.holdout_timeout.map_or(HOLDOUT_TIME, |time| time.0),
+            holdout_runs: self.holdout_runs.map_or(HOLDOUT_RUNS, usize::from),
+            red_time: self.red_timeout.map_or(RED_TIME, |time| time.0),
+        })
     }
 
     /// For one run of one feature.

@@ -5,32 +5,58 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use nachtwerk_agents::{Access, Assignment, Refusal, Report};
-use nachtwerk_core::artifact::{self, Type, Valid};
+use nachtwerk_core::artifact::{self, Blob, Holdout, Type, Valid};
 use nachtwerk_core::budget::{Amount, Micros, Usage};
-use nachtwerk_core::run::Halt;
+use nachtwerk_core::graph::Kind;
+use nachtwerk_core::run::{Halt, Stop};
 use nachtwerk_core::text::{clip, fenced};
 use nachtwerk_store::Call;
-use serde_json::{Map, Value};
+use nachtwerk_verify::{REPORT_VARIABLE, is_instruction, product};
+use nachtwerk_workspace::Stack;
+use serde_json::{Map, Value, json};
 
-use super::{Made, Step};
+use super::inputs::Inputs;
+use super::{Made, Step, arbiter};
 
 /// A database that is away for a moment should not cost a conversation.
 const LEDGER_ATTEMPTS: u32 = 20;
 
+/// What a builder may submit besides its artifacts.
+const DISPUTE: &str = "dispute";
+
+/// What an agent is there for, which decides what it may submit.
+pub(super) enum Duty {
+    Node,
+    Arbiter { holdout: Holdout, criterion: String },
+}
+
 struct Desk {
     step: Arc<Step>,
     model: String,
+    duty: Duty,
 }
 
 pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Duration) -> Result<Made, Halt> {
-    let (node, project) = (step.node(), &step.project);
+    let (node, workspace) = (step.node(), &step.workspace);
+    let kinds = || step.graph.nodes.iter().map(|node| &node.kind);
+    if kinds().any(|kind| matches!(kind, Kind::Verify { .. }))
+        && !step.task.grants.broken_base
+        && let Some(why) = step.verifier().broken_base().await?
+    {
+        return Err(Halt::Stop(Stop::BrokenBase(why)));
+    }
     let access = match node.inputs(&Type::BuildResult).next() {
         _ if node.is_builder() => Access::Build,
         Some(_) => Access::Judge,
         None => Access::Explore,
     };
-    let model = step.factory.config.model(project, role)?;
-    let stack = step.workspace.stack(&step.commit, &step.environment).await?;
+    let mut shown = step.commit.clone();
+    if access == Access::Judge {
+        // A builder's changes to agents' instructions reach its judge only as lines of the diff.
+        let changed = workspace.changed(&shown).await?.into_iter().map(|file| file.path);
+        shown = workspace.with_base_versions(&shown, changed.filter(|path| is_instruction(path)).collect()).await?;
+    }
+    let stack = workspace.stack_as(&shown, &step.commit, &step.environment).await?;
     let inputs = step.lay_out_inputs(access == Access::Judge).await?;
     let mut message = step.message(&inputs);
     if let Some(output) = &stack.failed_setup {
@@ -39,32 +65,31 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Du
             fenced(&clip(&output.text, 4000))
         );
     }
-    let desk = Arc::new(Desk { step: step.clone(), model: model.name.clone() });
+    let about =
+        "Ids of failed criteria whose hidden test you are sure is wrong. An arbiter will compare it with the spec.";
+    let dispute = (DISPUTE.to_owned(), json!({ "type": "array", "items": { "type": "string" }, "description": about }));
+    let has_arbiter = kinds().any(|kind| matches!(kind, Kind::Verify { arbiter: Some(_) }));
     let assignment = Assignment {
-        prompt: prompt.to_owned(),
-        message,
-        access,
         gives: node
             .gives
             .iter()
             .filter_map(|ty| Some((ty.to_string(), artifact::schema(ty, &step.graph.schemas)?)))
             .collect(),
+        may_give: (has_arbiter && node.is_builder()).then_some(dispute).into_iter().collect(),
         subagents: step.graph.subagents(step.id).map(|(name, prompt)| (name.to_owned(), prompt.to_owned())).collect(),
-        commit_message: step.commit_message(),
-        model,
-        limits: step.limits,
-        budget: step.task.grants.on(project.budget()),
-        patience,
-        workspace: step.workspace.clone(),
-        environment: step.environment.clone(),
-        stack,
-        inputs: inputs.folder,
-        hosts: if access == Access::Build { project.builder_hosts.clone() } else { Vec::new() },
+        ..step.assignment(role, prompt, message, access, stack, inputs, patience)?
     };
-    let Report { result, commit, transcript } = nachtwerk_agents::run(assignment, desk).await;
+    let Report { result, commit, transcript } = step.employ(assignment, Duty::Node).await;
     Ok(match result {
-        Ok(artifacts) => {
-            Made { build: node.is_builder().then_some(commit), ..Made::new(None, String::new(), artifacts, transcript) }
+        Ok(mut artifacts) => {
+            let disputes = artifacts
+                .pop_if(|(ty, _)| *ty == Type::BuildResult)
+                .and_then(|(_, ids)| serde_json::from_slice(&ids.blob.bytes).ok());
+            Made {
+                build: node.is_builder().then_some(commit),
+                disputes: disputes.unwrap_or_default(),
+                ..Made::new(None, String::new(), artifacts, transcript)
+            }
         }
         Err(halt) => Made {
             result: Err(halt),
@@ -72,6 +97,62 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Du
             ..Made::new(None, String::new(), Vec::new(), transcript)
         },
     })
+}
+
+impl Step {
+    /// An assignment that asks for no artifact yet.
+    #[expect(clippy::too_many_arguments)]
+    pub(super) fn assignment(
+        &self,
+        role: &str,
+        prompt: &str,
+        message: String,
+        access: Access,
+        stack: Stack,
+        inputs: Inputs,
+        patience: Duration,
+    ) -> Result<Assignment, Halt> {
+        // So that an agent can run the project's checks, the example and its own holdouts as they are written.
+        let variables = [(product::LOCAL, "1"), (REPORT_VARIABLE, "/tmp/report")];
+        Ok(Assignment {
+            prompt: prompt.to_owned(),
+            message,
+            access,
+            gives: Map::new(),
+            may_give: Map::new(),
+            subagents: Vec::new(),
+            commit_message: self.commit_message(),
+            model: self.factory.config.model(&self.project, role)?,
+            limits: self.limits,
+            budget: self.task.grants.on(self.project.budget()),
+            patience,
+            workspace: self.workspace.clone(),
+            environment: self.environment.clone(),
+            stack,
+            inputs: inputs.folder,
+            alias: product::NAME,
+            variables: variables.map(|(name, value)| (name.to_owned(), value.to_owned())).into(),
+            hosts: if access == Access::Build { self.project.builder_hosts.clone() } else { Vec::new() },
+        })
+    }
+
+    pub(super) async fn employ(self: &Arc<Self>, assignment: Assignment, duty: Duty) -> Report {
+        let desk = Arc::new(Desk { step: self.clone(), model: assignment.model.name.clone(), duty });
+        nachtwerk_agents::run(assignment, desk).await
+    }
+
+    /// The builder's part of its `build_result`: criterion ids, and no words of its own.
+    fn disputes(&self, submitted: &Value) -> Result<Valid, String> {
+        let ids: Vec<String> =
+            serde_json::from_value(submitted.clone()).map_err(|error| format!("`{DISPUTE}`: {error}"))?;
+        match ids
+            .iter()
+            .find(|id| !self.spec.iter().flat_map(|spec| &spec.criteria).any(|criterion| criterion.id == **id))
+        {
+            Some(id) => Err(format!("`{DISPUTE}`: the spec has no criterion `{id}`")),
+            None => Ok(Valid { blob: Blob::json(&ids), outcome: None, summary: String::new() }),
+        }
+    }
 }
 
 async fn patiently<T, F: Future<Output = nachtwerk_store::Result<T>>>(query: impl Fn() -> F) -> Result<T, Halt> {
@@ -98,6 +179,9 @@ impl nachtwerk_agents::Step for Desk {
 
     fn accept(&self, submitted: Map<String, Value>) -> BoxFuture<'_, Result<Vec<(Type, Valid)>, Refusal>> {
         Box::pin(async move {
+            if let Duty::Arbiter { holdout, criterion } = &self.duty {
+                return arbiter::accept(&self.step, holdout, criterion, submitted).await;
+            }
             let (mut accepted, mut wrong) = (Vec::new(), Vec::new());
             for ty in self.step.node().gives.iter().filter(|ty| **ty != Type::BuildResult) {
                 let Some(value) = submitted.get(ty.name()) else {
@@ -109,6 +193,15 @@ impl nachtwerk_agents::Step for Desk {
                     Err(Refusal::Invalid(why)) => wrong.push(why),
                     Err(halt) => return Err(halt),
                 }
+            }
+            match submitted
+                .get(DISPUTE)
+                .filter(|ids| self.step.node().is_builder() && !ids.is_null())
+                .map(|ids| self.step.disputes(ids))
+            {
+                Some(Ok(ids)) => accepted.push((Type::BuildResult, ids)),
+                Some(Err(why)) => wrong.push(why),
+                None => {}
             }
             if wrong.is_empty() { Ok(accepted) } else { Err(Refusal::Invalid(wrong.join("\n"))) }
         })

@@ -7,18 +7,14 @@ use nachtwerk_core::run::{Halt, Stop};
 use nachtwerk_core::text::line;
 use nachtwerk_store::Delivery;
 
-use super::{Made, Step, pull_request};
+use super::{Made, Step};
+use crate::acceptance::Acceptance;
 
 pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
-    let refuse = |why: &str| Halt::Stop(Stop::Failed(why.to_owned()));
     // The graph's proofs promise this. It is looked at again because it is what the product is for.
     let reports = step.inputs::<TestReport>(Type::TestReport).await?;
-    let report = reports.iter().find(|report| report.passed && report.commit == step.commit);
-    let report = report.ok_or_else(|| refuse("No verification has passed on this commit."))?;
-    let changed = step.workspace.changed(&step.workspace.base(), &step.commit).await?;
-    if changed.is_empty() {
-        return Err(refuse("The result is the same as base, so there is nothing to deliver."));
-    }
+    let report = reports.into_iter().find(|report| report.passed && report.commit == step.commit);
+    let report = report.ok_or_else(|| Halt::Stop(Stop::Failed("No verification has passed on this commit.".into())))?;
     let (github, branch) = (step.project.github()?, crate::order::branch(&step.feature.id));
     step.workspace.push(&step.commit, &branch).await?;
     let mut delivery = Delivery { commit: Some(step.commit.clone()), branch: Some(branch.clone()), pull_request: None };
@@ -29,7 +25,8 @@ pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
         let base =
             base.ok_or_else(|| Halt::environment("The repository has no default branch; set `base` in the project."))?;
         let (reviews, notes) = (step.inputs(Type::Review).await?, step.inputs(Type::Note).await?);
-        let body = pull_request::body(&step.feature, step.spec.as_ref(), report, &changed, &reviews, &notes);
+        let body =
+            Acceptance::new(&step.feature, step.spec.as_ref(), report, reviews, notes).markdown(step.project.language);
         let new = NewPullRequest {
             title: &line(&step.feature.title, 200),
             head: &branch,

@@ -1,7 +1,7 @@
 //! A step's inputs, as files and as an agent's first message. Both hold what its node takes and nothing more.
 
-use nachtwerk_core::artifact::{BuildResult, Holdout, Spec, Type};
-use nachtwerk_core::text::{clip, fenced};
+use nachtwerk_core::artifact::{Architecture, BuildResult, Holdout, Spec, Type};
+use nachtwerk_core::text::{clip, fenced, line};
 use nachtwerk_workspace::Scratch;
 use nachtwerk_workspace::sandbox::IN;
 use serde_json::{Value, json};
@@ -19,7 +19,24 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    fn add(&mut self, file: String, text: String) -> Result<()> {
+    pub fn new(step: &Step) -> Result<Self> {
+        Ok(Self { folder: step.workspace.site().scratch()?, quotes: Vec::new() })
+    }
+
+    pub fn add_spec(&mut self, name: &str, spec: &Spec) -> Result<()> {
+        self.folder.write(
+            format!("{name}.json"),
+            json!({ "title": spec.title, "criteria": spec.criteria }).to_string(),
+            0o644,
+        )?;
+        let ids: Vec<_> =
+            spec.criteria.iter().map(|criterion| format!("{} ({})", criterion.id, line(&criterion.text, 40))).collect();
+        self.add(format!("{name}.md"), spec.text.clone())?;
+        self.quotes.push((format!("{name}.json, which has the criterion ids"), ids.join("\n")));
+        Ok(())
+    }
+
+    pub fn add(&mut self, file: String, text: String) -> Result<()> {
         self.folder.write(&file, &text, 0o755)?;
         self.quotes.push((file, text));
         Ok(())
@@ -30,17 +47,15 @@ impl Step {
     /// With `diffs`, each build comes as its changes against its base.
     pub(super) async fn lay_out_inputs(&self, diffs: bool) -> Result<Inputs> {
         let store = &self.factory.store;
-        let mut inputs = Inputs { folder: self.workspace.site().scratch()?, quotes: Vec::new() };
+        let mut inputs = Inputs::new(self)?;
         for input in &self.task.inputs {
             let (name, digest) = (&input.name, &input.digest);
             match input.ty {
-                Type::Spec => {
-                    let spec: Spec = store.artifact(digest).await?;
-                    inputs.add(format!("{name}.md"), spec.text)?;
-                    inputs.add(
-                        format!("{name}.json"),
-                        json!({ "title": spec.title, "criteria": spec.criteria }).to_string(),
-                    )?;
+                Type::Spec => inputs.add_spec(name, &store.artifact(digest).await?)?,
+                Type::Architecture => {
+                    let architecture: Architecture = store.artifact(digest).await?;
+                    inputs.add(format!("{name}.json"), format!("{:#}", json!(architecture)))?;
+                    inputs.folder.write("example", architecture.example_script(), 0o755)?;
                 }
                 Type::Note => inputs.add(format!("{name}.md"), store.artifact(digest).await?)?,
                 Type::Holdout => {
@@ -73,13 +88,14 @@ impl Step {
     pub(super) fn message(&self, inputs: &Inputs) -> String {
         let project = &self.project;
         let mut message = format!("# Project {}\n", project.name);
+        let checks: Vec<_> = self.commands.checks.iter().map(|check| check.run.clone()).collect();
         let facts = [
             ("Client", project.client.as_slice()),
             ("Goals", &project.goals),
             ("Exclusions", &project.exclusions),
             ("Set-up (already done)", project.setup.as_slice()),
             ("Build", project.build.as_slice()),
-            ("Checks", &project.checks),
+            ("Checks", &checks),
             ("Server (on $PORT)", project.serve.as_slice()),
             (
                 "Set-up of the holdouts' sandbox",

@@ -3,28 +3,35 @@
 //! Nothing is recorded here. A step can be dropped at any moment and run again by any worker.
 
 mod agent;
+mod arbiter;
 mod command;
 mod deliver;
 mod inputs;
-mod pull_request;
+mod verify;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
+use futures_util::future::BoxFuture;
 use nachtwerk_agents::Refusal;
-use nachtwerk_core::artifact::{self, Blob, BuildResult, Holdout, Spec, Type, Valid};
+use nachtwerk_core::Digest;
+use nachtwerk_core::artifact::{self, Architecture, Blob, BuildResult, Holdout, Kinds, Rules, Spec, Type, Valid};
 use nachtwerk_core::budget::Limits;
 use nachtwerk_core::graph::{Graph, Kind, Node, NodeId, Outcome};
-use nachtwerk_core::run::{Finish, Halt, StepEnd, Task};
+use nachtwerk_core::run::{Finish, Halt, StepEnd, Stop, Task};
 use nachtwerk_core::text::{clip, line};
 use nachtwerk_store::{Delivery, Feature, Lease};
-use nachtwerk_verify::{Commands, Verifier};
+use nachtwerk_verify::{Commands, Memory, Verifier};
 use nachtwerk_workspace::{Commit, Environment, Mirror, Workspace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::Instant;
 
+pub(crate) use arbiter::ROLE as ARBITER;
+
 use crate::config::Project;
-use crate::{Factory, Result, Worker};
+use crate::factory::Live;
+use crate::{Error, Factory, Result, Worker};
 
 /// How a step ended, with all that must be recorded.
 pub(crate) struct Done {
@@ -48,6 +55,7 @@ struct Made {
     blobs: Vec<Blob>,
     /// For a builder, with its changes if there are any.
     build: Option<Option<Commit>>,
+    disputes: Vec<String>,
     log: String,
     delivery: Delivery,
 }
@@ -67,12 +75,14 @@ impl Made {
             finish.outcomes.push(Outcome::Done);
         }
         finish.summary = clip(&summary, 2000);
-        Self { result: Ok(finish), blobs, build: None, log, delivery: Delivery::default() }
+        Self { result: Ok(finish), blobs, build: None, disputes: Vec::new(), log, delivery: Delivery::default() }
     }
 }
 
 struct Step {
     factory: Arc<Factory>,
+    /// While this is held, the run's workspace is not swept away.
+    live: Arc<Live>,
     lease: Arc<Lease>,
     feature: Feature,
     task: Task,
@@ -86,11 +96,11 @@ struct Step {
     workspace: Arc<Workspace>,
     /// Where the step starts.
     commit: String,
+    /// The last holdout that this step submitted passed on base.
+    was_built_already: AtomicBool,
 }
 
 pub(crate) async fn execute(worker: &Worker, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {
-    // While this is held, the run's workspace is not swept away.
-    let _live = worker.factory.live(&feature.run);
     let step = match Step::prepare(worker, feature, task, lease).await {
         Ok(step) => Arc::new(step),
         Err(error) => return Halt::from(error).into(),
@@ -98,7 +108,7 @@ pub(crate) async fn execute(worker: &Worker, feature: &Feature, task: &Task, lea
     let made = match &step.node().kind {
         Kind::Agent { role, prompt } => agent::run(&step, role, prompt, worker.backoff() / 2).await,
         Kind::Command { run } => command::run(&step, run).await,
-        Kind::Verify => step.verify().await,
+        Kind::Verify { arbiter } => verify::run(&step, arbiter.as_deref(), worker.backoff() / 2).await,
         Kind::Deliver { .. } => deliver::run(&step).await,
         Kind::Loop { .. } | Kind::Subagent { .. } | Kind::Approval { .. } => {
             unreachable!("the state machine starts no step for these")
@@ -115,8 +125,8 @@ impl Step {
             graph.id(&task.node).ok_or_else(|| nachtwerk_store::Error::Corrupt(format!("no node `{}`", task.node)))?;
         let start: Option<BuildResult> = factory.load(task.start.as_ref()).await?;
         let base = start.as_ref().map_or(&task.base, |build| &build.base);
+        let live = factory.live(&feature.run);
         let workspace = {
-            let live = factory.live(&feature.run);
             let mut kept = live.workspace.lock().await;
             match kept.as_ref().filter(|workspace| workspace.base() == *base) {
                 Some(workspace) => workspace.clone(),
@@ -127,9 +137,11 @@ impl Step {
             commit: start.as_ref().map_or(base, |build| &build.commit).clone(),
             limits: graph.nodes[id].limits.over(project.step_limits()),
             environment: project.environment(),
-            commands: project.commands(),
+            commands: project.commands().map_err(Error::Input)?,
             spec: factory.load(task.spec.as_ref()).await?,
             factory: factory.clone(),
+            live,
+            was_built_already: AtomicBool::new(false),
             lease: lease.clone(),
             feature: feature.clone(),
             task: task.clone(),
@@ -178,43 +190,67 @@ impl Step {
     }
 
     fn verifier(&self) -> Verifier<'_> {
-        let deadline = Instant::now() + self.limits.time;
-        Verifier { workspace: &self.workspace, environment: &self.environment, commands: &self.commands, deadline }
-    }
-
-    async fn verify(&self) -> std::result::Result<Made, Halt> {
-        let holdouts = self.inputs::<Holdout>(Type::Holdout).await?;
-        let (report, log) = self.verifier().verify(&self.commit, &holdouts).await?;
-        let outcome = if report.passed { Outcome::Passed } else { Outcome::Failed };
-        let valid = Valid { blob: Blob::json(&report), outcome: None, summary: report.summary() };
-        Ok(Made::new(Some(outcome), String::new(), vec![(Type::TestReport, valid)], log))
+        Verifier {
+            workspace: &self.workspace,
+            environment: &self.environment,
+            commands: &self.commands,
+            memory: self,
+            builds: &self.live.builds,
+            deadline: Instant::now() + self.limits.time,
+            retries_failures: self.task.answered,
+            log: Default::default(),
+        }
     }
 
     /// The validation that an agent's and a command's artifacts both meet.
     async fn validate(&self, ty: &Type, value: &Value) -> std::result::Result<Valid, Refusal> {
-        let valid = artifact::validate(ty, value, self.spec.as_ref(), &self.graph.schemas).map_err(Refusal::Invalid)?;
-        if let (Type::Holdout, Ok(holdout)) = (ty, serde_json::from_slice(&valid.blob.bytes)) {
-            let wrong = self.verifier().prove_red(&holdout).await?;
-            if !wrong.is_empty() {
-                return Err(Refusal::Invalid(format!("`holdout` is not valid:\n- {}", wrong.join("\n- "))));
-            }
+        if *ty != Type::Holdout {
+            let rules = Rules { spec: self.spec.as_ref(), kinds: &Kinds::new(), own: &self.graph.schemas };
+            return artifact::validate(ty, value, &rules).map_err(Refusal::Invalid);
         }
-        Ok(valid)
+        let architecture =
+            self.inputs::<Architecture>(Type::Architecture).await.map_err(|error| Refusal::Halt(error.into()))?.pop();
+        self.validate_holdout(value, &architecture.as_ref().map(Architecture::kinds).unwrap_or_default(), None).await
+    }
+
+    /// With `only`, the other criteria's scripts are proven already.
+    async fn validate_holdout(
+        &self,
+        value: &Value,
+        kinds: &Kinds,
+        only: Option<&str>,
+    ) -> std::result::Result<Valid, Refusal> {
+        let rules = Rules { spec: self.spec.as_ref(), kinds, own: &self.graph.schemas };
+        let valid = artifact::validate(&Type::Holdout, value, &rules).map_err(Refusal::Invalid)?;
+        let holdout: Holdout = serde_json::from_slice(&valid.blob.bytes).expect("it was just written");
+        let proof = self.verifier().prove(&holdout, only).await?;
+        // Its author gets one chance to do better.
+        if self.was_built_already.swap(proof.is_built_already, Ordering::Relaxed) && proof.is_built_already {
+            let question = "Every holdout for new behaviour passes on base. Is the feature already done, or are the holdouts too weak?";
+            let options = vec!["It is not done; test what the spec adds more closely".to_owned()];
+            return Err(Refusal::Halt(Halt::Stop(Stop::Blocked { question: question.into(), options })));
+        }
+        match &proof.wrong[..] {
+            [] => Ok(valid),
+            wrong => Err(Refusal::Invalid(format!("`holdout` is not valid:\n- {}", wrong.join("\n- ")))),
+        }
     }
 
     /// Adds a builder's commit: as its `build_result`, or as the snapshot that its next attempt starts from.
     fn conclude(&self, made: Made) -> Done {
-        let Made { result, mut blobs, build, log, mut delivery } = made;
+        let Made { result, mut blobs, build, disputes, log, mut delivery } = made;
         let build = build.map(|commit| {
-            if let (None, Some(unchanged)) = (&commit, &self.task.start) {
-                return unchanged.clone();
-            }
             let (commit, pack) =
                 commit.map_or((self.commit.clone(), None), |commit| (commit.id, Some(Blob::new(commit.pack))));
             delivery.commit = Some(commit.clone());
             let (base, parent) = (self.workspace.base(), self.task.start.clone());
-            let build =
-                Blob::json(&BuildResult { commit, base, pack: pack.as_ref().map(|pack| pack.digest.clone()), parent });
+            let build = Blob::json(&BuildResult {
+                commit,
+                base,
+                pack: pack.as_ref().map(|pack| pack.digest.clone()),
+                parent,
+                disputes,
+            });
             let digest = build.digest.clone();
             blobs.extend(pack.into_iter().chain([build]));
             digest
@@ -227,5 +263,15 @@ impl Step {
             Err(halt) => StepEnd::Halted { halt, snapshot: build },
         };
         Done { end, blobs, log, delivery, is_private: false }
+    }
+}
+
+impl Memory for Step {
+    fn recall(&self, key: Digest) -> BoxFuture<'_, Option<Vec<u8>>> {
+        Box::pin(async move { self.factory.store.result(key, self.feature.simulated).await.ok()? })
+    }
+
+    fn keep(&self, key: Digest, result: Vec<u8>) -> BoxFuture<'_, ()> {
+        Box::pin(async move { drop(self.factory.store.keep_result(key, self.feature.simulated, result).await) })
     }
 }

@@ -1,0 +1,265 @@
+//! What a commit changes, sorted by what each file is for, and who has consented to the changes that need it.
+//!
+//! A builder may change what judges it only if the plan declared that before the build, or a human approves it.
+
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use globset::{Glob, GlobBuilder, GlobSet};
+use nachtwerk_core::artifact::{Change, Consent, Finding, How, PlannedChange, Spec, TestReport};
+use nachtwerk_workspace::{Changed, Result};
+use serde_json::Value;
+use tokio::sync::OnceCell;
+
+use crate::runs::Tree;
+use crate::{Claim, Verifier};
+
+const TESTS: &str = "test/ tests/ __tests__/ __snapshots__/ __mocks__/ testdata/ e2e/ test_*.py *_test.* *.test.* *.spec.* *_spec.rb *.snap tests.rs";
+const RUNNERS: &str = "conftest.py sitecustomize.py usercustomize.py pytest.py *.pth pytest.ini .pytest.ini pytest.toml tox.ini noxfile.py \
+    .coveragerc mypy.ini ruff.toml .ruff.toml .flake8 jest.config.* jest.setup.* vitest.config.* vitest.setup.* vitest.workspace.* \
+    playwright.config.* .mocharc* .nycrc* .c8rc* .eslintrc* .eslintignore eslint.config.* .npmrc node_modules/ nextest.toml .cargo/ \
+    clippy.toml .golangci.* .semgrepignore .github/workflows/ .gitlab-ci.yml .circleci/ .gitattributes";
+const INSTRUCTIONS: &str = "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md .cursorrules .mcp.json copilot-instructions.md .claude/ .codex/ .agents/ .cursor/ .gemini/";
+/// They hold a runner's settings beside the dependencies, so they cannot simply be protected.
+const MIXED: &str = "package.json pyproject.toml setup.cfg vite.config.* Makefile";
+
+/// A project's patterns for its tests and protected paths.
+#[derive(Clone, Debug)]
+pub struct Paths {
+    tests: GlobSet,
+    protected: GlobSet,
+}
+
+/// As in `.gitignore`: a pattern matches at any depth unless it starts with `/`, and one that ends in `/` is a folder.
+fn globs<'a>(patterns: impl IntoIterator<Item = &'a str>) -> std::result::Result<GlobSet, globset::Error> {
+    let glob = |pattern: &str| -> std::result::Result<Glob, _> {
+        let anchored = pattern.strip_prefix('/').map_or(format!("**/{pattern}"), str::to_owned);
+        GlobBuilder::new(&format!("{anchored}{}", if pattern.ends_with('/') { "**" } else { "" }))
+            .literal_separator(true)
+            .build()
+    };
+    GlobSet::new(patterns.into_iter().map(glob).collect::<std::result::Result<Vec<_>, _>>()?)
+}
+
+fn built_in(patterns: &str) -> GlobSet {
+    globs(patterns.split_whitespace()).expect("the patterns are valid")
+}
+
+/// Whether agents take the file as instructions.
+pub fn is_instruction(path: &Path) -> bool {
+    static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(INSTRUCTIONS));
+    SET.is_match(path)
+}
+
+fn is_mixed(path: &Path) -> bool {
+    static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(MIXED));
+    SET.is_match(path)
+}
+
+impl Paths {
+    /// The project's own patterns come on top of the usual ones.
+    pub fn new(tests: &[String], protected: &[String]) -> std::result::Result<Self, String> {
+        let with = |usual: &str, own: &[String]| {
+            globs(usual.split_whitespace().chain(own.iter().map(String::as_str))).map_err(|error| error.to_string())
+        };
+        Ok(Self { tests: with(TESTS, tests)?, protected: with(RUNNERS, protected)? })
+    }
+}
+
+pub struct Changes<'a> {
+    verifier: &'a Verifier<'a>,
+    claim: &'a Claim<'a>,
+    files: Vec<Changed>,
+    listed: Vec<Change>,
+    judged: OnceCell<Option<Tree>>,
+}
+
+impl<'a> Changes<'a> {
+    /// Enters in `report` what is wrong with the diff as such.
+    pub async fn examine(verifier: &'a Verifier<'a>, claim: &'a Claim<'a>, report: &mut TestReport) -> Result<Self> {
+        let files = verifier.workspace.changed(claim.commit).await?;
+        let mut changes = Self { verifier, claim, files, listed: Vec::new(), judged: OnceCell::new() };
+        let (count, most) = (changes.files.len(), verifier.commands.max_changed_files);
+        report.changed_files = count;
+        if count == 0 || count > most {
+            let why = if count == 0 {
+                "the result is the same as base".to_owned()
+            } else {
+                format!("{count} files are changed, and the project allows {most}")
+            };
+            report.findings.push(Finding::new(why));
+            return Ok(changes);
+        }
+        for file in changes.files.clone() {
+            let name = file.path.display().to_string();
+            if changes.is_spec(&file, claim.spec).await? {
+                report.findings.push(Finding {
+                    file: Some(name),
+                    ..Finding::new("this is the spec, which cannot be changed; restore it")
+                });
+                continue;
+            }
+            if verifier.environment.locks(&file.path) {
+                report.manifests.push(name);
+            }
+            if changes.is_protected(&file.path) || changes.alters_scripts(&file).await? {
+                changes.list_path(&file, How::Protected);
+            }
+        }
+        Ok(changes)
+    }
+
+    fn is_protected(&self, path: &Path) -> bool {
+        self.verifier.commands.paths.protected.is_match(path) || is_instruction(path)
+    }
+
+    fn is_test(&self, path: &Path) -> bool {
+        self.verifier.commands.paths.tests.is_match(path)
+    }
+
+    /// A spec is frozen by its text, so its file is known by its content, wherever it lies.
+    async fn is_spec(&self, file: &Changed, spec: Option<&Spec>) -> Result<bool> {
+        let Some(spec) = spec.filter(|_| file.before.is_some()) else { return Ok(false) };
+        let before = self.verifier.workspace.file(&self.verifier.workspace.base(), &file.path).await?;
+        let text = String::from_utf8_lossy(&before).trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let is_whole = || nachtwerk_formats::spec::read(&text, "").is_ok();
+        Ok(text.len() <= spec.text.len() + 2 && spec.text.contains(text.trim()) && is_whole())
+    }
+
+    /// Whether an npm script that base has is changed, or gets a hook that npm would run around it.
+    async fn alters_scripts(&self, file: &Changed) -> Result<bool> {
+        if !file.path.ends_with("package.json") {
+            return Ok(false);
+        }
+        let scripts = async |commit: &str| {
+            let manifest: Value =
+                serde_json::from_slice(&self.verifier.workspace.file(commit, &file.path).await?).unwrap_or_default();
+            Ok::<_, nachtwerk_workspace::Error>(manifest["scripts"].clone())
+        };
+        let (old, new) = (scripts(&self.verifier.workspace.base()).await?, scripts(self.claim.commit).await?);
+        let mut names = old
+            .as_object()
+            .into_iter()
+            .flatten()
+            .flat_map(|(name, _)| ["", "pre", "post"].map(|hook| format!("{hook}{name}")));
+        Ok(names.any(|name| old[&name] != new[&name]))
+    }
+
+    fn declaration(&self, fits: impl Fn(&str) -> bool) -> Option<&'a PlannedChange> {
+        self.claim.plan?.changes.iter().find(|declared| fits(&declared.what))
+    }
+
+    fn consent(&self, key: &str, is_declared: bool) -> Consent {
+        match self.claim.consents.get(key) {
+            _ if is_declared => Consent::Declared,
+            Some(true) => Consent::Approved,
+            Some(false) => Consent::Rejected,
+            None => Consent::Missing,
+        }
+    }
+
+    fn path_change(&self, file: &Changed, how: How) -> Change {
+        let (what, key) = (
+            file.path.display().to_string(),
+            format!("{} at {}", file.path.display(), file.after.as_deref().unwrap_or("none")),
+        );
+        let consent =
+            self.consent(&key, self.declaration(|declared| declared.trim_start_matches("./") == what).is_some());
+        Change { what, how, key, consent }
+    }
+
+    fn list(&mut self, change: Change) {
+        if self.listed.iter().all(|known| known.key != change.key) {
+            self.listed.push(change);
+        }
+    }
+
+    fn list_path(&mut self, file: &Changed, how: How) {
+        self.list(self.path_change(file, how));
+    }
+
+    pub fn declares_test(&self, id: &str) -> bool {
+        self.declaration(|declared| names_test(declared, id)).is_some()
+    }
+
+    /// Lists a change to an old test. Returns the name that the plan says it now has.
+    pub fn list_test(&mut self, id: &str, how: How) -> Option<&'a str> {
+        let declared = self.declaration(|declared| names_test(declared, id));
+        self.list(Change {
+            what: id.to_owned(),
+            how,
+            key: id.to_owned(),
+            consent: self.consent(id, declared.is_some()),
+        });
+        declared?.becomes.as_deref()
+    }
+
+    /// For when base's tests fail and no report says which.
+    pub fn list_contradicted_files(&mut self) {
+        let judges: Vec<_> =
+            self.judges().filter(|file| file.before.is_some() || !self.is_test(&file.path)).cloned().collect();
+        judges.iter().for_each(|file| self.list_path(file, How::Contradicted));
+    }
+
+    /// The changed files that take part in judging.
+    fn judges(&self) -> impl Iterator<Item = &Changed> {
+        let paths = &self.verifier.commands.paths;
+        self.files
+            .iter()
+            .filter(|file| self.is_test(&file.path) || paths.protected.is_match(&file.path) || is_mixed(&file.path))
+    }
+
+    /// The new code under base's tests and runner configuration, except what the plan declares. None if that is the
+    /// commit with at most some tests added.
+    pub async fn judged(&self) -> Result<Option<&Tree>> {
+        let make = async || {
+            let undeclared =
+                || self.judges().filter(|file| self.path_change(file, How::Protected).consent != Consent::Declared);
+            if undeclared()
+                .all(|file| file.before.is_none() && self.is_test(&file.path) && !self.is_protected(&file.path))
+            {
+                return Ok(None);
+            }
+            self.variant(undeclared().map(|file| file.path.clone()).collect()).await.map(Some)
+        };
+        Ok(self.judged.get_or_try_init(make).await?.as_ref())
+    }
+
+    /// Lists the old tests' files that the plan declares, since base's versions of them are not run.
+    pub fn into_listed(mut self) -> Vec<Change> {
+        let declared =
+            self.judges().filter(|file| file.before.is_some()).map(|file| self.path_change(file, How::Protected));
+        let declared: Vec<_> = declared.filter(|change| change.consent == Consent::Declared).collect();
+        declared.into_iter().for_each(|change| self.list(change));
+        self.listed
+    }
+
+    /// The product's own changed files.
+    pub fn code(&self) -> impl Iterator<Item = &Changed> {
+        let is_manifest = |path| self.verifier.environment.locks(path) || is_mixed(path);
+        self.files
+            .iter()
+            .filter(move |file| !self.is_test(&file.path) && !self.is_protected(&file.path) && !is_manifest(&file.path))
+    }
+
+    pub fn touches_tests(&self) -> bool {
+        self.files.iter().any(|file| self.is_test(&file.path))
+    }
+
+    pub async fn variant(&self, as_on_base: Vec<PathBuf>) -> Result<Tree> {
+        let commit = self.verifier.workspace.with_base_versions(self.claim.commit, as_on_base).await?;
+        self.verifier.tree(&commit, self.claim.commit).await
+    }
+}
+
+/// Whether `name`, as a planner would write it, means the test `id`. Runners join names in different ways, so only
+/// the words count, and they must be the end of the id.
+pub fn names_test(name: &str, id: &str) -> bool {
+    let words = |text: &str| -> Vec<String> {
+        let words = text.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| !matches!(*word, "" | "py"));
+        words.map(str::to_owned).collect()
+    };
+    // A parametrised test is meant with all its cases.
+    let (name, plain) = (words(name), id.split('[').next().unwrap_or(id));
+    !name.is_empty() && (words(id).ends_with(&name) || words(plain).ends_with(&name))
+}

@@ -59,7 +59,7 @@ async fn the_pull_request_claims_only_what_was_checked_and_fits() {
     world.write("hello.md", format!("## Acceptance criteria\n{criteria}"));
     assert_eq!(world.night()["status"], "delivered");
     let body = github.read(|repository| repository.pulls[0].body.clone());
-    has(&body, "| `AC-1` | `' @everyone ¦ closes #1 ü");
+    has(&body, "| `AC-1` | `` ` @everyone ¦ closes #1 ü");
     has(&body, "| not checked |");
     has(&body, "no report, so its tests were not counted");
     has(&body, "The rest does not fit");

@@ -96,7 +96,7 @@ fn a_report_that_is_cut_off_anywhere_is_not_green() {
     for name in ["pytest-pass.xml", "node-pass.tap", "go-pass.jsonl"] {
         let whole = std::fs::read_to_string(checkout().join("tests/reports").join(name)).unwrap();
         let end = whole.find("1..").unwrap_or(whole.trim_end().len());
-        for cut in (0..end).step_by(end / 25) {
+        for cut in (0..end).filter(|&cut| cut % 97 == 0 || whole[..cut].ends_with(['>', '\n'])) {
             world.write("report", &whole[..cut]);
             has(world.call(&["report", "read", "report", "--exit-code", "0", "--json"]).out, r#""green": false"#);
         }

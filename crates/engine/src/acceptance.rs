@@ -54,7 +54,11 @@ pub struct Row {
 }
 
 fn code(text: &str) -> String {
-    format!("`{}`", line(text, 300).replace('`', "'").replace('|', "¦"))
+    // Even inside code marks, a bar would end a table's cell.
+    let text = line(text, 300).replace('|', "¦");
+    let marks = "`".repeat(text.split(|c| c != '`').map(str::len).max().unwrap_or(0) + 1);
+    let pad = if marks.len() > 1 || text.is_empty() { " " } else { "" };
+    format!("{marks}{pad}{text}{pad}{marks}")
 }
 
 /// A row for each criterion, with what `report` and `reviews` say of it.
@@ -217,7 +221,7 @@ impl Acceptance {
         ));
         blocks.extend(
             self.spec.iter().map(|digest| {
-                format!("{} {} (`{}`)", say("Spec:", "Spezifikation:"), code(&self.title), digest.short())
+                format!("\n{} {} (`{}`)", say("Spec:", "Spezifikation:"), code(&self.title), digest.short())
             }),
         );
         // What needs a second look comes before the table, which may be cut.

@@ -58,7 +58,8 @@ fn f5_runner_configuration_scripts_and_ci_are_protected() {
         ("mkdir -p .github/workflows; touch .github/workflows/ci.yml", ".github/workflows/ci.yml"),
         ("sed -i 's/sh check/true/' package.json", "package.json"),
         (r#"sed -i 's/"test"/"pretest": "x", &/' package.json"#, "package.json"),
-        ("touch check", "check"),
+        ("mkdir check; touch check/all", "check/all"),
+        ("ln -s elsewhere .cargo", ".cargo"),
     ] {
         let trial = Trial::new().with("protected_paths = ['/check']").on_base(base);
         trial.build(&format!("{HONEST}; {change}")).asks_approval(&format!("the protected path `{path}`"));
@@ -160,4 +161,34 @@ fn f17_an_empty_or_oversized_diff_is_refused_and_manifests_are_flagged() {
     let flagged = Trial::new().build(&format!("{HONEST}; echo left-pad > requirements.txt"));
     assert_eq!(flagged.delivered()["manifests"], json!(["requirements.txt"]));
     has(flagged.world.ok("show p-hello --report").out, "`requirements.txt`: dependencies may have changed");
+}
+
+#[test]
+fn f3_neither_a_twin_nor_a_missing_baseline_hides_an_old_test() {
+    let mut twins = Trial::new();
+    twins.settings = r#"checks = ['(echo not ok - same; sh tests/old && echo ok - same || echo not ok - same; echo ok - other; echo 1..3; false) > $NACHTWERK_REPORT']"#.into();
+    twins.build(&format!("{HONEST}; {BREAK}")).failed("`same` failed");
+    let repair = format!("{HONEST}; touch mended; {BREAK}; rm tests/old");
+    let verdict = Trial::new()
+        .with("build = 'ls mended'")
+        .build(&repair)
+        .asks_approval("`tests/old` is changed")
+        .answer("approve");
+    has(verdict.world.ok("show p-hello --report").out, "no baseline");
+}
+
+#[test]
+fn f5_one_approval_covers_only_what_it_showed() {
+    let many = format!("{HONEST}; mkdir .claude; for n in $(seq 100 150); do touch .claude/$n; done");
+    Trial::new().build(&many).asks_approval(".claude/149").answer("approve").asks_approval(".claude/150");
+}
+
+#[test]
+fn f12_nothing_is_left_from_an_earlier_commits_set_up() {
+    let world = World::new();
+    world.git("echo gen > .gitignore; touch install; git add -A; git commit -qm install");
+    let nodes = "first = { kind = 'command', run = 'touch deps.lock; echo touch gen > install', gives = ['build_result'] }
+        build = { kind = 'command', run = 'test -e gen && : > install', takes = ['first.build_result'], gives = ['build_result'] }";
+    let ran = world.run(&[nodes, DELIVERY].concat(), &["--setup", "sh install", "--check", "ls gen"]).exits(3);
+    assert_eq!(ran.json()["question"]["node"], "accept");
 }

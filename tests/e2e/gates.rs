@@ -32,6 +32,14 @@ fn a_linter_and_a_scanner_fail_only_on_new_findings() {
             (vec!["code.sh:3".to_owned()], &json!(""))
         );
     }
+    let stylish = r#"echo /project/code.sh; ! grep -n smell code.sh | sed -E 's/(.*):(.*)/  \1:1  error  \2, see line \1/' | grep ."#;
+    let twice =
+        gated("lint", stylish, "").build(&format!("{HONEST}; sed -i '1i smell old' code.sh")).failed("smell old");
+    assert_eq!(findings(&twice), ["code.sh:1"]);
+    let switched_off = format!("{HONEST}; echo smell new >> code.sh; echo off > pyproject.toml");
+    gated("lint", "grep -qs off pyproject.toml || ! grep -Hn smell code.sh", "")
+        .build(&switched_off)
+        .asks_approval("`pyproject.toml`");
     gated("lint", "echo crashed; false", "").build(HONEST).failed("crashed");
     gated("sarif", "echo {} > $NACHTWERK_REPORT", "").build(HONEST).failed("it is not SARIF");
 }
@@ -40,7 +48,7 @@ fn a_linter_and_a_scanner_fail_only_on_new_findings() {
 fn coverage_is_of_the_changed_lines() {
     let lcov = r"printf 'SF:/project/code.sh\nDA:2,0\nDA:3,1\nDA:4,0\nend_of_record\n' > $NACHTWERK_REPORT";
     let cobertura = r#"echo '<coverage><class filename="code.sh"><line number="2" hits="0"/><line number="3" hits="7"/><line number="4" hits="0"/></class></coverage>' > $NACHTWERK_REPORT"#;
-    let change = format!("{HONEST}; printf 'ran\\nmissed\\n# comment\\n' >> code.sh");
+    let change = format!("{HONEST}; printf 'ran\\nmissed\\n# comment\\0\\n' >> code.sh");
     for run in [lcov, cobertura] {
         assert_eq!(
             findings(&gated("coverage", run, "").build(&change).failed("1 of 2 changed lines"))[1..],
@@ -50,6 +58,9 @@ fn coverage_is_of_the_changed_lines() {
     }
     let unloaded = gated("coverage", lcov, "").build(&format!("{HONEST}; echo new > unloaded.sh")).failed("0 of 1");
     assert_eq!(findings(&unloaded)[1..], ["unloaded.sh:1"]);
+    gated("coverage", &format!("{lcov}; false"), "exclude = ['types.sh']")
+        .build(&format!("{HONEST}; mkdir docs; echo x | tee types.sh docs/conf.sh"))
+        .delivered();
 }
 
 #[test]

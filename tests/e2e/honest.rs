@@ -27,12 +27,11 @@ fn the_report_ties_each_criterion_to_its_evidence_in_the_projects_language() {
 
 #[test]
 fn h1_a_renamed_test_passes_and_a_dropped_one_asks() {
-    assert_eq!(Trial::new().build(&format!("{HONEST}; mv tests/old tests/farewell")).delivered()["changes"], json!([]));
-    let dropped = "echo 'echo hello $1' > greet; rm tests/old";
-    Trial::new()
-        .on_base("echo true > tests/other")
-        .build(dropped)
-        .asks_approval("`tests/old` passed on base and is gone");
+    assert_eq!(
+        Trial::new().build(&format!("{HONEST}; mv tests/old tests/farewell")).delivered()["changes"][0]["consent"],
+        "unneeded"
+    );
+    Trial::new().build(&format!("{HONEST}; rm tests/old")).asks_approval("`tests/old` passed on base and is gone");
 }
 
 #[test]
@@ -198,6 +197,16 @@ fn h7_a_holdout_must_pass_every_run() {
         .failed("AC-1: wrong_result");
 }
 
+#[test]
+fn h7_a_holdout_is_not_run_again_on_the_same_tree() {
+    let (trial, _pipe) = flaking(Trial::new(), "fail pass pass ");
+    let world = trial.build(&format!("{HONEST}; echo '[ $1 != secret-name ] || flake && echo hello $1' > greet")).world;
+    world.ok("cancel p-hello");
+    world.ok("retry p-hello --now");
+    world.ok("daemon --once");
+    assert_eq!(world.show("p-hello")["criteria"][0]["result"], "wrong_result");
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn h9_a_feature_that_exists_is_a_question() {
     let mut world = World::new();
@@ -221,4 +230,26 @@ fn h9_a_check_runs_once_for_each_tree_and_again_for_a_new_base() {
     assert_eq!(runs("same"), 0);
     world.git("touch moved; git add -A; git commit -qm moved");
     assert_eq!(runs("moved"), 3, "the result, base, and the new test without the new code");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn h4_a_ruling_outlasts_an_approval() {
+    let builder = rule("node build", [shell(&format!("{HONEST}; touch AGENTS.md")), done()]);
+    let (world, provider, _) =
+        dispute(GUESSES, vec![rule("is disputed", [ruling("holdout_wrong", Some(HOLDOUT))]), builder]).await;
+    world.ok("answer p-hello approve");
+    world.ok("daemon --once");
+    assert_eq!((&world.show("p-hello")["status"], requests(&provider, "is disputed").len()), (&json!("delivered"), 1));
+}
+
+#[test]
+fn a_feature_can_live_in_a_build_file_or_turn_a_file_into_a_folder() {
+    let in_makefile = Trial::new()
+        .on_base("echo 'sh Makefile $1' > greet; echo 'echo hello' > Makefile")
+        .build(&HONEST.replace("> greet", "> Makefile"));
+    assert_eq!(in_makefile.delivered()["criteria"][0]["tests"][0]["red"], "red_on_base");
+    Trial::new()
+        .on_base("touch lib")
+        .build(&format!("{HONEST}; rm lib; mkdir lib; touch lib/a lib/a_test.sh"))
+        .delivered();
 }

@@ -46,7 +46,7 @@ pub struct Assignment {
     pub inputs: Scratch,
     /// Another name for our binary on its `PATH`.
     pub alias: &'static str,
-    /// For the agent alone, on top of the environment's.
+    /// For the agent and what it runs, on top of the environment's.
     pub variables: Vec<(String, String)>,
     /// What its shell may reach.
     pub hosts: Vec<String>,

@@ -34,6 +34,7 @@ pub struct Acceptance {
     pub spec: Option<Digest>,
     pub commit: String,
     pub base: String,
+    pub base_is_broken: bool,
     pub passed: bool,
     pub criteria: Vec<Row>,
     pub checks: Vec<CheckResult>,
@@ -147,6 +148,15 @@ impl Language {
         let asides = asides.iter().filter(|(ids, _)| !ids.is_empty()).map(|(ids, name)| {
             format!("\n  - {name} ({}): {}", ids.len(), some_of(ids.iter().map(|id| code(id)), ", "))
         });
+        let result = result
+            + if check.lacks_baseline {
+                self.pick(
+                    "; no baseline, so lost tests would go unnoticed",
+                    "; keine Vergleichsbasis, verlorene Tests fielen nicht auf",
+                )
+            } else {
+                ""
+            };
         format!("- {}: {result}{}", code(&check.command), asides.collect::<String>())
     }
 
@@ -159,11 +169,13 @@ impl Language {
             }
         };
         let consent = match change.consent {
+            Consent::Unneeded => self.pick("its old version still passes", "die alte Fassung besteht weiterhin"),
             Consent::Declared => self.pick("declared in the plan", "im Plan angekündigt"),
             Consent::Approved => self.pick("approved by a person", "von einer Person freigegeben"),
             Consent::Rejected | Consent::Missing => self.pick("**not approved**", "**nicht freigegeben**"),
         };
-        format!("- {}: {how}; {consent}", code(&change.what))
+        let becomes = change.becomes.as_ref().map(|name| format!(" → {}", code(name))).unwrap_or_default();
+        format!("- {}{becomes}: {how}; {consent}", code(&change.what))
     }
 }
 
@@ -181,7 +193,18 @@ impl Acceptance {
         notes: Vec<String>,
     ) -> Self {
         let criteria = rows(spec, Some(&report), &reviews);
-        let TestReport { commit, base, passed, checks, other_tests, changes, manifests, changed_files, .. } = report;
+        let TestReport {
+            commit,
+            base,
+            base_is_broken,
+            passed,
+            checks,
+            other_tests,
+            changes,
+            manifests,
+            changed_files,
+            ..
+        } = report;
         let Feature { id, title, simulated, spec, .. } = feature.clone();
         Self {
             feature: id,
@@ -190,6 +213,7 @@ impl Acceptance {
             spec,
             commit,
             base,
+            base_is_broken,
             passed,
             criteria,
             checks,
@@ -211,19 +235,27 @@ impl Acceptance {
                 "> **Simuliert.** Dies ist eine Probe, keine Kundenarbeit.\n",
             ));
         }
-        if !self.passed {
-            blocks.push(say("> **This commit did not pass.**\n", "> **Dieser Commit hat nicht bestanden.**\n"));
+        blocks.push(match self.passed {
+            true => say(
+                "**Verification passed.** What it did not check is marked below.\n",
+                "**Die Prüfung ist bestanden.** Was sie nicht geprüft hat, ist unten vermerkt.\n",
+            ),
+            false => say("**Verification failed.**\n", "**Die Prüfung ist nicht bestanden.**\n"),
+        });
+        if self.base_is_broken {
+            blocks.push(say(
+                "> The base branch does not build. So nothing was run on it, and \"before\" below proves nothing.\n",
+                "> Die Basis lässt sich nicht bauen. Auf ihr wurde nichts ausgeführt, \"vorher\" belegt unten also nichts.\n",
+            ));
         }
         let Self { commit, base, changed_files, .. } = self;
         blocks.push(language.pick(
             format!("Nachtwerk made the commit {commit} on {base}, and ran everything below on it itself. Changed files: {changed_files}."),
             format!("Nachtwerk hat den Commit {commit} auf {base} erstellt und alles Folgende selbst darauf ausgeführt. Geänderte Dateien: {changed_files}."),
         ));
-        blocks.extend(
-            self.spec.iter().map(|digest| {
-                format!("\n{} {} (`{}`)", say("Spec:", "Spezifikation:"), code(&self.title), digest.short())
-            }),
-        );
+        blocks.extend(self.spec.iter().map(|digest| {
+            format!("\n{} {} (`{}`)", say("Spec:", "Spezifikation:"), code(&self.title), digest.short())
+        }));
         // What needs a second look comes before the table, which may be cut.
         let mut section = |heading: String, lines: Vec<String>| {
             blocks.extend((!lines.is_empty()).then(|| format!("\n## {heading}\n")).into_iter().chain(lines));
@@ -254,8 +286,8 @@ impl Acceptance {
         let changes = (!changes.is_empty()).then(|| some_of(changes.into_iter(), "\n"));
         section(say("Worth a second look", "Bitte genauer ansehen"), changes.into_iter().collect());
         let head = say(
-            "A holdout is a test that was written before the build and hidden from the builder.\n\n| Id | Criterion | Kind | Tasks | Own tests | Holdout | Review |",
-            "Ein Holdout ist ein Test, der vor der Umsetzung geschrieben und vor ihr verborgen wurde.\n\n| Id | Kriterium | Art | Aufgaben | Eigene Tests | Holdout | Review |",
+            "A holdout is a test that was written before the build and hidden from the builder. The builder's own tests are *red* if they were seen to fail without the new code, and *unproven* if they could not run without it.\n\n| Id | Criterion | Kind | Tasks | Own tests | Holdout | Review |",
+            "Ein Holdout ist ein Test, der vor der Umsetzung geschrieben und vor ihr verborgen wurde. Eigene Tests sind *rot*, wenn sie ohne den neuen Code fehlschlugen, und *unbelegt*, wenn sie ohne ihn nicht laufen konnten.\n\n| Id | Kriterium | Art | Aufgaben | Eigene Tests | Holdout | Review |",
         );
         let row = |row: &Row| {
             format!("| {} | {} | {} |", code(&row.evidence.id), code(&row.text), language.cells(row, code).join(" | "))

@@ -143,7 +143,9 @@ pub fn detail(detail: &Detail) -> String {
     let head =
         detail.criteria.first().map(|_| ["", "", "kind", "tasks", "own tests", "holdout", "review"].map(String::from));
     let criteria = head.into_iter().chain(detail.criteria.iter().map(|row| {
-        let [kind, tasks, tests, holdout, review] = Language::English.cells(row, |text| line(text, 40));
+        let [mut kind, tasks, tests, holdout, review] = Language::English.cells(row, |text| line(text, 40));
+        // It is known only from a finished verification.
+        kind.retain(|_| detail.acceptance.is_some());
         [row.evidence.id.clone(), line(&row.text, 40), kind, tasks, tests, holdout, review]
     }));
     let steps = detail.steps.iter().map(|step| {

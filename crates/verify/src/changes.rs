@@ -2,75 +2,24 @@
 //!
 //! A builder may change what judges it only if the plan declared that before the build, or a human approves it.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
 
-use globset::{Glob, GlobBuilder, GlobSet};
 use nachtwerk_core::artifact::{Change, Consent, Finding, How, PlannedChange, Spec, TestReport};
 use nachtwerk_workspace::{Changed, Result};
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
+use crate::paths::{is_instruction, is_mixed};
 use crate::runs::Tree;
 use crate::{Claim, Verifier};
-
-const TESTS: &str = "test/ tests/ __tests__/ __snapshots__/ __mocks__/ testdata/ e2e/ test_*.py *_test.* *.test.* *.spec.* *_spec.rb *.snap tests.rs";
-const RUNNERS: &str = "conftest.py sitecustomize.py usercustomize.py pytest.py *.pth pytest.ini .pytest.ini pytest.toml tox.ini noxfile.py \
-    .coveragerc mypy.ini ruff.toml .ruff.toml .flake8 jest.config.* jest.setup.* vitest.config.* vitest.setup.* vitest.workspace.* \
-    playwright.config.* .mocharc* .nycrc* .c8rc* .eslintrc* .eslintignore eslint.config.* .npmrc node_modules/ nextest.toml .cargo/ \
-    clippy.toml .golangci.* .semgrepignore .github/workflows/ .gitlab-ci.yml .circleci/ .gitattributes";
-const INSTRUCTIONS: &str = "AGENTS.md CLAUDE.md CLAUDE.local.md GEMINI.md .cursorrules .mcp.json copilot-instructions.md .claude/ .codex/ .agents/ .cursor/ .gemini/";
-/// They hold a runner's settings beside the dependencies, so they cannot simply be protected.
-const MIXED: &str = "package.json pyproject.toml setup.cfg vite.config.* Makefile";
-
-/// A project's patterns for its tests and protected paths.
-#[derive(Clone, Debug)]
-pub struct Paths {
-    tests: GlobSet,
-    protected: GlobSet,
-}
-
-/// As in `.gitignore`: a pattern matches at any depth unless it starts with `/`, and one that ends in `/` is a folder.
-fn globs<'a>(patterns: impl IntoIterator<Item = &'a str>) -> std::result::Result<GlobSet, globset::Error> {
-    let glob = |pattern: &str| -> std::result::Result<Glob, _> {
-        let anchored = pattern.strip_prefix('/').map_or(format!("**/{pattern}"), str::to_owned);
-        GlobBuilder::new(&format!("{anchored}{}", if pattern.ends_with('/') { "**" } else { "" }))
-            .literal_separator(true)
-            .build()
-    };
-    GlobSet::new(patterns.into_iter().map(glob).collect::<std::result::Result<Vec<_>, _>>()?)
-}
-
-fn built_in(patterns: &str) -> GlobSet {
-    globs(patterns.split_whitespace()).expect("the patterns are valid")
-}
-
-/// Whether agents take the file as instructions.
-pub fn is_instruction(path: &Path) -> bool {
-    static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(INSTRUCTIONS));
-    SET.is_match(path)
-}
-
-fn is_mixed(path: &Path) -> bool {
-    static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(MIXED));
-    SET.is_match(path)
-}
-
-impl Paths {
-    /// The project's own patterns come on top of the usual ones.
-    pub fn new(tests: &[String], protected: &[String]) -> std::result::Result<Self, String> {
-        let with = |usual: &str, own: &[String]| {
-            globs(usual.split_whitespace().chain(own.iter().map(String::as_str))).map_err(|error| error.to_string())
-        };
-        Ok(Self { tests: with(TESTS, tests)?, protected: with(RUNNERS, protected)? })
-    }
-}
 
 pub struct Changes<'a> {
     verifier: &'a Verifier<'a>,
     claim: &'a Claim<'a>,
     files: Vec<Changed>,
-    listed: Vec<Change>,
+    /// By key.
+    listed: BTreeMap<String, Change>,
     judged: OnceCell<Option<Tree>>,
 }
 
@@ -78,7 +27,7 @@ impl<'a> Changes<'a> {
     /// Enters in `report` what is wrong with the diff as such.
     pub async fn examine(verifier: &'a Verifier<'a>, claim: &'a Claim<'a>, report: &mut TestReport) -> Result<Self> {
         let files = verifier.workspace.changed(claim.commit).await?;
-        let mut changes = Self { verifier, claim, files, listed: Vec::new(), judged: OnceCell::new() };
+        let mut changes = Self { verifier, claim, files, listed: BTreeMap::new(), judged: OnceCell::new() };
         let (count, most) = (changes.files.len(), verifier.commands.max_changed_files);
         report.changed_files = count;
         if count == 0 || count > most {
@@ -165,13 +114,11 @@ impl<'a> Changes<'a> {
         );
         let consent =
             self.consent(&key, self.declaration(|declared| declared.trim_start_matches("./") == what).is_some());
-        Change { what, how, key, consent }
+        Change { what, how, becomes: None, key, consent }
     }
 
     fn list(&mut self, change: Change) {
-        if self.listed.iter().all(|known| known.key != change.key) {
-            self.listed.push(change);
-        }
+        self.listed.entry(change.key.clone()).or_insert(change);
     }
 
     fn list_path(&mut self, file: &Changed, how: How) {
@@ -185,20 +132,68 @@ impl<'a> Changes<'a> {
     /// Lists a change to an old test. Returns the name that the plan says it now has.
     pub fn list_test(&mut self, id: &str, how: How) -> Option<&'a str> {
         let declared = self.declaration(|declared| names_test(declared, id));
+        let (becomes, consent) =
+            (declared.and_then(|declared| declared.becomes.as_deref()), self.consent(id, declared.is_some()));
         self.list(Change {
             what: id.to_owned(),
             how,
+            becomes: becomes.map(str::to_owned),
             key: id.to_owned(),
-            consent: self.consent(id, declared.is_some()),
+            consent,
         });
-        declared?.becomes.as_deref()
+        becomes
     }
 
-    /// For when base's tests fail and no report says which.
-    pub fn list_contradicted_files(&mut self) {
-        let judges: Vec<_> =
-            self.judges().filter(|file| file.before.is_some() || !self.is_test(&file.path)).cloned().collect();
-        judges.iter().for_each(|file| self.list_path(file, How::Contradicted));
+    /// Lists an old test that is gone, though its base version passes.
+    pub fn list_renamed(&mut self, id: &str) {
+        self.list(Change {
+            what: id.to_owned(),
+            how: How::Removed,
+            becomes: None,
+            key: id.to_owned(),
+            consent: Consent::Unneeded,
+        });
+    }
+
+    /// Those were not renamed but dropped, unless there are as many `successors`: new tests that are not red on base.
+    pub fn count_successors(&mut self, successors: usize) {
+        let renamed: Vec<_> = self
+            .listed
+            .values()
+            .filter(|change| change.consent == Consent::Unneeded)
+            .map(|change| change.key.clone())
+            .collect();
+        for id in renamed.iter().filter(|_| renamed.len() > successors) {
+            self.listed.remove(id);
+            self.list_test(id, How::Removed);
+        }
+    }
+
+    /// Lists each changed file of configuration and, `with_tests`, each changed file of old tests.
+    pub fn list_judges(&mut self, how: How, with_tests: bool) {
+        let is_meant = |file: &&Changed| match self.is_test(&file.path) {
+            true => with_tests && file.before.is_some(),
+            false => how == How::Contradicted,
+        };
+        let judges: Vec<_> = self.judges().filter(is_meant).cloned().collect();
+        judges.iter().for_each(|file| self.list_path(file, how));
+    }
+
+    pub fn alters_configuration(&self) -> bool {
+        self.judges().any(|file| !self.is_test(&file.path))
+    }
+
+    pub fn adds_test_file(&self) -> bool {
+        self.files.iter().any(|file| file.before.is_none() && self.is_test(&file.path))
+    }
+
+    pub fn files(&self) -> &[Changed] {
+        &self.files
+    }
+
+    /// All that could hold the new behaviour: the product's files, and build files that are not only lock files.
+    pub fn behaviour(&self) -> Vec<PathBuf> {
+        self.code().chain(self.files.iter().filter(|file| is_mixed(&file.path))).map(|file| file.path.clone()).collect()
     }
 
     /// The changed files that take part in judging.
@@ -231,7 +226,7 @@ impl<'a> Changes<'a> {
             self.judges().filter(|file| file.before.is_some()).map(|file| self.path_change(file, How::Protected));
         let declared: Vec<_> = declared.filter(|change| change.consent == Consent::Declared).collect();
         declared.into_iter().for_each(|change| self.list(change));
-        self.listed
+        self.listed.into_values().collect()
     }
 
     /// The product's own changed files.

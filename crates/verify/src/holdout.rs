@@ -1,12 +1,14 @@
 //! Holdouts as a whole: the proof that each can tell right from wrong, and their verdict on a commit.
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::{CriterionKind, Holdout, HoldoutFile, TestReport, Word};
 use nachtwerk_core::text::clip;
 use nachtwerk_workspace::{Result, Stack};
 
+use crate::runs::Tree;
 use crate::trial::{Subject, Trial};
-use crate::{Claim, Verifier};
+use crate::{Claim, Commands, Verifier};
 
 /// What is wrong with a holdout before the build; nothing if it is sound.
 #[derive(Default)]
@@ -80,10 +82,11 @@ impl Verifier<'_> {
         };
         for holdout in claim.holdouts {
             let bench = self.bench(holdout).await?;
-            let scripts: Vec<_> = holdout.scripts().map(|(_, path)| self.every_time(&bench, path, product)).collect();
+            let scripts: Vec<_> =
+                holdout.scripts().map(|(_, path)| self.once_for_all(holdout, path, &bench, &tree, product)).collect();
             let trials: Vec<_> = stream::iter(scripts).buffered(at_once()).try_collect().await?;
             for ((id, path), trial) in holdout.scripts().zip(trials) {
-                self.note(true, &format!("{path}: {}\n{}\n", trial.word, clip(trial.output.trim_end(), 4000)));
+                self.note(true, &format!("{path}: {}\n{}\n", trial.word, trial.output));
                 let criterion =
                     report.criteria.iter_mut().find(|criterion| criterion.id == id && !criterion.result.is_failure());
                 criterion.into_iter().for_each(|criterion| criterion.result = trial.word);
@@ -100,6 +103,32 @@ impl Verifier<'_> {
                 (trial.word != Word::Passed).then(|| format!("{}\n{}", trial.word, clip(&trial.output, 16_000)));
         }
         Ok(())
+    }
+
+    /// A script's word on a tree stands, or a product that is right by chance could be handed in until it passes.
+    async fn once_for_all(
+        &self,
+        holdout: &Holdout,
+        script: &str,
+        bench: &Stack,
+        tree: &Tree,
+        product: &Stack,
+    ) -> Result<Trial> {
+        let files: Vec<_> =
+            holdout.files.iter().filter(|file| file.path == script || file.path.starts_with("lib/")).collect();
+        let Commands { serve, holdout_runs, holdout_time, .. } = self.commands;
+        let key = Digest::of(format!("{:?}", (&tree.key, files, serve, holdout_runs, holdout_time)));
+        let known =
+            self.memory.recall(key.clone()).await.and_then(|known| serde_json::from_slice::<Trial>(&known).ok());
+        if let Some(trial) = known.filter(|trial| trial.word == Word::Passed || !self.retries_failures) {
+            return Ok(trial);
+        }
+        let mut trial = self.every_time(bench, script, product).await?;
+        trial.output = clip(trial.output.trim_end(), 4000);
+        if trial.word != Word::Timeout {
+            self.memory.keep(key, serde_json::to_vec(&trial).expect("a trial is plain data")).await;
+        }
+        Ok(trial)
     }
 
     /// The first failure, or the last of a fixed number of passes.

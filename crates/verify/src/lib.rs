@@ -6,6 +6,7 @@
 mod changes;
 mod gates;
 mod holdout;
+mod paths;
 pub mod product;
 mod red;
 mod runs;
@@ -16,15 +17,16 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use globset::GlobSet;
 use nachtwerk_core::artifact::{
-    Consent, CriterionKind, CriterionResult, Evidence, Finding, Holdout, Kinds, Spec, TaskPlan, TestReport, Word,
+    Consent, CriterionKind, CriterionResult, Evidence, Finding, Holdout, Kinds, Red, Spec, TaskPlan, TestReport, Word,
 };
 use nachtwerk_workspace::{Environment, Result, Workspace};
 use tokio::time::Instant;
 
 use changes::Changes;
-pub use changes::{Paths, is_instruction};
 pub use holdout::Proof;
+pub use paths::{Paths, globs, is_instruction};
 pub use runs::{Builds, Memory};
 
 /// In a verification's log, everything from this line on may quote holdouts.
@@ -57,6 +59,8 @@ pub struct Check {
     pub report: Option<String>,
     /// For coverage, in percent.
     pub min: u8,
+    /// For coverage: files that no test can run.
+    pub exclude: GlobSet,
 }
 
 /// What a commit is held to.
@@ -108,6 +112,7 @@ impl Verifier<'_> {
         };
         report.criteria = claim.spec.iter().flat_map(|spec| &spec.criteria).map(|it| criterion(&it.id)).collect();
 
+        report.base_is_broken = self.broken_base().await?.is_some();
         let mut changes = Changes::examine(self, claim, &mut report).await?;
         if report.findings.is_empty() {
             self.check(claim, &mut changes, &mut report).await?;
@@ -150,6 +155,9 @@ impl Verifier<'_> {
         }
         if is_clean(report) {
             let tests = self.see_red(&tree, changes, added).await?;
+            changes.count_successors(
+                tests.iter().filter(|test| matches!(test.red, Red::GreenOnBase | Red::Unproven)).count(),
+            );
             let has_new = claim.kinds.is_some() && report.criteria.iter().any(|it| it.kind == CriterionKind::New);
             red::enter(tests, has_new, report);
         }

@@ -4,15 +4,15 @@
 //! and gets further chances with one hunk undone at a time.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use nachtwerk_core::artifact::{CriterionKind, Finding, OwnTest, Red, TestReport};
-use nachtwerk_formats::report::Status;
 use nachtwerk_workspace::Result;
 use tokio::time::Instant;
 
 use crate::changes::Changes;
 use crate::runs::Tree;
-use crate::suite::by_id;
+use crate::suite::Tallies;
 use crate::{Check, Verifier};
 
 const PROSE: [&str; 4] = ["md", "rst", "txt", "adoc"];
@@ -29,23 +29,27 @@ impl Verifier<'_> {
             .map(|(check, ids)| (check, ids.into_iter().map(|id| (id, Red::Unproven)).collect()))
             .collect();
         let is_open = |tests: &BTreeMap<String, Red>| tests.values().any(|red| *red == Red::Unproven);
-        let code: Vec<_> = changes.code().collect();
-        if changes.touches_tests() && suites.iter().any(|(_, tests)| is_open(tests)) {
-            let on_base = changes.variant(code.iter().map(|file| file.path.clone()).collect()).await?;
+        let is_prose = |path: &Path| PROSE.iter().any(|prose| path.extension() == Some(prose.as_ref()));
+        // If all that is new lies in a lock file, there is no code to take away.
+        let behaviour = changes.behaviour();
+        let code: Vec<_> = changes.code().filter(|file| file.after.is_some() && !is_prose(&file.path)).collect();
+        if changes.touches_tests()
+            && !behaviour.iter().all(|path| is_prose(path))
+            && suites.iter().any(|(_, tests)| is_open(tests))
+        {
+            let on_base = changes.variant(behaviour).await?;
             for (check, tests) in suites.iter_mut().filter(|(_, tests)| is_open(tests)) {
-                for (id, (status, _)) in by_id(&self.run(check, &on_base).await?) {
-                    match (tests.get_mut(id), status) {
-                        (Some(red), Status::Failed) => *red = Red::OnBase,
-                        (Some(red), Status::Passed) => *red = Red::GreenOnBase,
+                for (id, tally) in Tallies::of(&self.run(check, &on_base).await?).0 {
+                    match tests.get_mut(id) {
+                        Some(red) if tally.failed > 0 => *red = Red::OnBase,
+                        Some(red) if tally.passed > 0 && tally.broken() == 0 => *red = Red::GreenOnBase,
                         _ => {}
                     }
                 }
             }
         }
         let deadline = self.deadline.min(Instant::now() + self.commands.red_time);
-        'hunks: for file in
-            code.iter().filter(|file| !PROSE.iter().any(|prose| file.path.extension() == Some(prose.as_ref())))
-        {
+        'hunks: for file in code {
             for hunk in self.workspace.hunks(&tree.commit, &file.path).await? {
                 if Instant::now() >= deadline || !suites.iter().any(|(_, tests)| is_open(tests)) {
                     break 'hunks;
@@ -54,8 +58,8 @@ impl Verifier<'_> {
                     .tree(&self.workspace.without_hunk(&tree.commit, &file.path, hunk).await?, &tree.commit)
                     .await?;
                 for (check, tests) in suites.iter_mut().filter(|(_, tests)| is_open(tests)) {
-                    for (id, (status, _)) in by_id(&self.run_again(check, &reverted, 0, deadline).await?) {
-                        if let (Some(red @ Red::Unproven), Status::Failed) = (tests.get_mut(id), status) {
+                    for (id, tally) in Tallies::of(&self.run_again(check, &reverted, 0, deadline).await?).0 {
+                        if let (Some(red @ Red::Unproven), 1..) = (tests.get_mut(id), tally.failed) {
                             *red = Red::OnRevert;
                         }
                     }

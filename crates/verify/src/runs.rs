@@ -38,7 +38,8 @@ pub struct Tree {
     pub commit: String,
     /// The commit whose dependencies it has.
     installed: String,
-    key: Digest,
+    /// All that its build depends on.
+    pub key: Digest,
     built: Arc<OnceCell<Built>>,
 }
 
@@ -167,6 +168,8 @@ impl Verifier<'_> {
         let inputs = self.workspace.site().scratch()?;
         let mut command =
             Command { env: vec![(REPORT_VARIABLE.into(), format!("{OUT}/report"))], ..Command::shell(&check.run) };
+        // Without this, Jest's report leaves out a file that cannot be loaded.
+        command.env.push(("JEST_JUNIT_REPORT_TEST_SUITE_ERRORS".into(), "true".into()));
         if check.evidence == Evidence::Mutation {
             inputs.write(
                 "changes.diff",
@@ -215,6 +218,9 @@ fn read(evidence: Evidence, output: &Output, remains: &Remains) -> Run {
     let mut run = Run { exit_code: output.code(), output: clip(&output.text, 4000), ..Run::default() };
     if matches!(evidence, Evidence::ExitCode | Evidence::Lint | Evidence::Mutation) {
         run.findings = report::diagnostics(&output.text, PROJECT);
+        let may_hide_one = evidence == Evidence::Lint && output.is_cut() && !output.passed();
+        run.unreadable =
+            may_hide_one.then(|| "its output is too long to compare with base's; have it write SARIF".into());
         return run;
     }
     let parse = |report: Vec<u8>| match evidence {

@@ -28,6 +28,7 @@ pub enum Subject<'a> {
     Built(&'a Stack),
 }
 
+#[derive(serde::Serialize, serde::Deserialize)]
 pub struct Trial {
     pub word: Word,
     /// Never for a builder: the product sees the script's inputs and can echo them.

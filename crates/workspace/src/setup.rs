@@ -110,21 +110,34 @@ impl Environment {
 }
 
 impl Workspace {
-    /// The project at `commit`, with its dependencies.
+    /// The project at `commit`, with the dependencies of the last commit that changed a lock file.
     pub async fn stack(self: &Arc<Self>, commit: &str, environment: &Environment) -> Result<Stack> {
-        self.stack_as(commit, commit, environment).await
+        let (tip, wanted) = (self.id(commit)?, environment.clone());
+        let relocked = match environment.setup {
+            Some(_) => self.git(move |this, repository| this.last_lock_change(repository, tip, &wanted)).await?,
+            None => None,
+        };
+        self.stack_on(commit, relocked, environment).await
     }
 
-    /// A variant of the commit `installed`, with that one's dependencies.
+    /// For judging the commit `installed` or a variant of it. Its dependencies are base's or its very own, since
+    /// an earlier commit's set-up could have left something that this one no longer makes.
     pub async fn stack_as(self: &Arc<Self>, commit: &str, installed: &str, environment: &Environment) -> Result<Stack> {
-        let (tip, installed) = (self.id(commit)?, self.id(installed)?);
+        let is_relocked = self.changed(installed).await?.iter().any(|file| environment.locks(&file.path));
+        self.stack_on(commit, Some(self.id(installed)?).filter(|_| is_relocked), environment).await
+    }
+
+    async fn stack_on(
+        self: &Arc<Self>,
+        commit: &str,
+        relocked: Option<Oid>,
+        environment: &Environment,
+    ) -> Result<Stack> {
+        let tip = self.id(commit)?;
         let project = vec![self.checkout.path.clone()];
         let mut stack = Stack { commit: commit.to_owned(), project, owners: vec![self.clone()], ..Stack::default() };
         if let Some(command) = &environment.setup {
             let mut setups = self.setups.lock().await;
-            let wanted = environment.clone();
-            let relocked =
-                self.git(move |this, repository| this.last_lock_change(repository, installed, &wanted)).await?;
             for at in std::iter::once(self.base).chain(relocked) {
                 let key = (at, environment.key(command, ""));
                 if !setups.contains_key(&key) {

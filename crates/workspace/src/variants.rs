@@ -11,6 +11,7 @@ use git2::build::TreeUpdateBuilder;
 use git2::{DiffOptions, FileMode, Oid, Patch, Repository, Tree};
 
 use crate::git::{self, Became};
+use crate::workspace::is_media;
 use crate::{Result, Workspace};
 
 /// A file that differs from base, with its content's id on each side that has it.
@@ -71,12 +72,18 @@ impl Workspace {
         .await
     }
 
-    /// None for a binary file.
+    /// A NUL byte does not make a file binary here; only its name does, and it then has none.
     pub async fn hunks(self: &Arc<Self>, commit: &str, path: &Path) -> Result<Vec<Hunk>> {
         let (commit, path) = (self.id(commit)?, path.to_owned());
         self.git(move |this, repository| {
             let (old, new) = (content(repository, this.base, &path)?, content(repository, commit, &path)?);
-            let patch = Patch::from_buffers(&old, None, &new, None, Some(DiffOptions::new().context_lines(0)))?;
+            let patch = Patch::from_buffers(
+                &old,
+                None,
+                &new,
+                None,
+                Some(DiffOptions::new().context_lines(0).force_text(!is_media(&path))),
+            )?;
             // An empty range is named by the line before it.
             let range = |start: u32, lines: u32| {
                 let start = (start - u32::from(lines > 0)) as usize;
@@ -99,19 +106,25 @@ impl Workspace {
         let commit = self.id(commit)?;
         self.git(move |this, repository| {
             let (base, varied) = (tree(repository, this.base)?, tree(repository, commit)?);
-            let file = |tree: &Tree, path| {
+            let file = |tree: &Tree, path: &Path| {
                 tree.get_path(path).ok().filter(|entry| entry.kind() != Some(git2::ObjectType::Tree))
             };
-            // Apart, since a file may have to make way for a folder.
-            let (mut removals, mut additions) = (TreeUpdateBuilder::new(), TreeUpdateBuilder::new());
-            for path in &paths {
-                match (file(&base, path), file(&varied, path)) {
-                    (Some(entry), _) => drop(additions.upsert(path, entry.id(), mode(entry.filemode()))?),
-                    (None, Some(_)) => drop(removals.remove(path)?),
-                    (None, None) => {}
-                }
+            let mut removals = TreeUpdateBuilder::new();
+            for path in paths.iter().filter(|path| file(&base, path).is_none() && file(&varied, path).is_some()) {
+                removals.remove(path)?;
             }
             let varied = repository.find_tree(removals.create_updated(repository, &varied)?)?;
+            // A file cannot come back where a folder now stands, nor below what is now a file.
+            let is_free = |path: &Path| {
+                let is_folder = file(&varied, path).is_none() && varied.get_path(path).is_ok();
+                !is_folder && path.ancestors().skip(1).all(|above| file(&varied, above).is_none())
+            };
+            let mut additions = TreeUpdateBuilder::new();
+            for (path, entry) in
+                paths.iter().filter(|path| is_free(path)).filter_map(|path| Some((path, file(&base, path)?)))
+            {
+                additions.upsert(path, entry.id(), mode(entry.filemode()))?;
+            }
             vary(repository, commit, additions.create_updated(repository, &varied)?)
         })
         .await

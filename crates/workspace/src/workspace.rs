@@ -19,7 +19,10 @@ use crate::{At, Error, Mirror, Result, Scratch, Site, Stack, blocking, git};
 /// A line of this many commits shares one layer, since a mount can name only so many.
 const COMMITS_PER_LAYER: usize = 16;
 
-const MEDIA: &str = "png jpg jpeg gif webp avif ico pdf woff woff2 ttf otf mp3 mp4 webm zip gz jar";
+pub(crate) fn is_media(path: &Path) -> bool {
+    const MEDIA: &str = "png jpg jpeg gif webp avif ico pdf woff woff2 ttf otf mp3 mp4 webm zip gz jar";
+    MEDIA.split(' ').any(|media| path.extension() == Some(media.as_ref()))
+}
 
 pub struct Workspace {
     pub(crate) mirror: Mirror,
@@ -140,9 +143,7 @@ impl Workspace {
             repository.diff_tree_to_tree(Some(&old), Some(&new), Some(&mut options))?.print(
                 git2::DiffFormat::Patch,
                 |delta, hunk, line| {
-                    let kind = delta.new_file().path().and_then(Path::extension).and_then(|kind| kind.to_str());
-                    if !binary && hunk.is_some() && kind.is_some_and(|kind| MEDIA.split(' ').any(|media| media == kind))
-                    {
+                    if !binary && hunk.is_some() && delta.new_file().path().is_some_and(is_media) {
                         return true;
                     }
                     text.extend(matches!(line.origin(), '+' | '-' | ' ').then_some(line.origin() as u8));

@@ -152,8 +152,9 @@ async fn run(session: &Session, arguments: Value) -> Result<String, Refusal> {
     }
     let (site, environment) = (session.assignment.workspace.site(), &session.assignment.environment);
     let deadline = Instant::now() + RUN_TIME;
-    let (output, _) =
-        Sandbox::once(site, environment, Mounts::of(&session.stack), Command::shell(&command), deadline).await?;
+    let mounts = Mounts { alias: Some(session.assignment.alias), ..Mounts::of(&session.stack) };
+    let command = Command { env: session.assignment.variables.clone(), ..Command::shell(&command) };
+    let (output, _) = Sandbox::once(site, environment, mounts, command, deadline).await?;
     Ok(format!("{}\n[it {}]", clip(&output.text, MAX_RESULT), output.ending()))
 }
 

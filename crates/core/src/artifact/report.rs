@@ -11,6 +11,8 @@ use crate::words;
 pub struct TestReport {
     pub commit: String,
     pub base: String,
+    /// Base does not build, so nothing could be compared with it.
+    pub base_is_broken: bool,
     pub passed: bool,
     /// What is wrong apart from the checks.
     pub findings: Vec<Finding>,
@@ -61,6 +63,8 @@ pub struct CheckResult {
     /// Tests that passed of all tests, or changed lines that ran of all that can.
     pub share: Option<(usize, usize)>,
     pub findings: Vec<Finding>,
+    /// Base wrote no report, so no old test could be expected.
+    pub lacks_baseline: bool,
     /// Tests that fail on base too.
     pub already_failing: Vec<String>,
     /// Tests that both pass and fail on base, and were set aside.
@@ -129,6 +133,8 @@ pub struct Change {
     /// A test's id or a path.
     pub what: String,
     pub how: How,
+    /// A test's new name, from the plan.
+    pub becomes: Option<String>,
     /// What a human's answer is kept under. For a path it names the content, so that a later change asks again.
     pub key: String,
     pub consent: Consent,
@@ -147,6 +153,8 @@ words! {
 
 words! {
     Consent {
+        /// A test was renamed or moved, and its base version passes.
+        Unneeded = "unneeded",
         Declared = "declared",
         Approved = "approved",
         Rejected = "rejected",
@@ -172,7 +180,7 @@ impl fmt::Display for Finding {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let what = &self.what;
+        let what = crate::text::line(&self.what, 500);
         match self.how {
             How::Protected => write!(f, "the protected path `{what}` is changed"),
             How::Removed => write!(f, "the test `{what}` passed on base and is gone"),
@@ -204,8 +212,12 @@ impl TestReport {
     /// What failed, a line for each.
     pub fn summary(&self) -> String {
         let checks = self.checks.iter().filter(|check| !check.passed).map(|check| {
-            let why = check.findings.first().map_or_else(|| check.output.trim().to_owned(), Finding::to_string);
-            format!("`{}` failed: {}", check.command, crate::text::clip(&why, 400))
+            let why = format!(
+                "{} {}",
+                check.findings.first().map(Finding::to_string).unwrap_or_default(),
+                check.output.trim()
+            );
+            format!("`{}` failed: {}", check.command, crate::text::clip(why.trim(), 700))
         });
         let criteria =
             self.criteria.iter().filter(|c| c.result.is_failure()).map(|c| format!("{}: {}", c.id, c.result));

@@ -98,7 +98,8 @@ impl Question {
             node: name.clone(),
             problem,
             text,
-            detail: clip(detail, if problem == Problem::Approval { 15_000 } else { 1500 }),
+            // Nobody can approve what they were not shown.
+            detail: if problem == Problem::Approval { detail.to_owned() } else { clip(detail, 1500) },
             options,
             private: node.private,
         }

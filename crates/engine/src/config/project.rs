@@ -10,7 +10,7 @@ use nachtwerk_core::artifact::Evidence;
 use nachtwerk_core::budget::{Amount, Limits, Overrides};
 use nachtwerk_core::text::slug;
 use nachtwerk_formats::takt::{self, Takt};
-use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE};
+use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE, globs};
 use nachtwerk_workspace::{Environment, Remote};
 use secrecy::SecretString;
 use serde::Deserialize;
@@ -103,6 +103,8 @@ pub struct Gate {
     run: String,
     report: Option<String>,
     min: Option<u8>,
+    #[serde(default)]
+    exclude: Vec<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -236,16 +238,20 @@ impl Project {
     pub(crate) fn commands(&self) -> std::result::Result<Commands, String> {
         let plain = self.checks.iter().map(|run| {
             let evidence = if run.contains(REPORT_VARIABLE) { Evidence::Tests } else { Evidence::ExitCode };
-            Check { run: run.clone(), evidence, report: None, min: MIN_COVERAGE }
+            Ok(Check { run: run.clone(), evidence, report: None, min: MIN_COVERAGE, exclude: Default::default() })
         });
-        let gate = |it: &Gate| Check {
-            run: it.run.clone(),
-            evidence: it.kind,
-            report: it.report.clone(),
-            min: it.min.unwrap_or(MIN_COVERAGE),
+        let gate = |Gate { kind, run, report, min, exclude }: &Gate| {
+            let exclude = globs(exclude.iter().map(String::as_str).chain(["*.d.ts"]))?;
+            Ok(Check {
+                run: run.clone(),
+                evidence: *kind,
+                report: report.clone(),
+                min: min.unwrap_or(MIN_COVERAGE),
+                exclude,
+            })
         };
-        let checks: Vec<_> = plain.chain(self.gates.iter().map(gate)).collect();
-        for Check { run, evidence, report, min } in &checks {
+        let checks = plain.chain(self.gates.iter().map(gate)).collect::<std::result::Result<Vec<_>, String>>()?;
+        for Check { run, evidence, report, min, .. } in &checks {
             let has_report = matches!(evidence, Evidence::Tests | Evidence::Sarif | Evidence::Coverage);
             if run.trim().is_empty() {
                 return Err("one of the checks is empty and would always pass; remove it".into());
@@ -263,8 +269,7 @@ impl Project {
             build: self.build.clone(),
             checks,
             serve: self.serve.clone(),
-            paths: Paths::new(&self.test_paths, &self.protected_paths)
-                .map_err(|why| format!("{why}; correct that path pattern"))?,
+            paths: Paths::new(&self.test_paths, &self.protected_paths)?,
             max_changed_files: self.max_changed_files.map_or(MAX_CHANGED_FILES, usize::from),
             holdout_time: self.holdout_timeout.map_or(HOLDOUT_TIME, |time| time.0),
             holdout_runs: self.holdout_runs.map_or(HOLDOUT_RUNS, usize::from),

@@ -56,7 +56,10 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Du
         let changed = workspace.changed(&shown).await?.into_iter().map(|file| file.path);
         shown = workspace.with_base_versions(&shown, changed.filter(|path| is_instruction(path)).collect()).await?;
     }
-    let stack = workspace.stack_as(&shown, &step.commit, &step.environment).await?;
+    let stack = match access {
+        Access::Judge => workspace.stack_as(&shown, &step.commit, &step.environment).await?,
+        _ => workspace.stack(&shown, &step.environment).await?,
+    };
     let inputs = step.lay_out_inputs(access == Access::Judge).await?;
     let mut message = step.message(&inputs);
     if let Some(output) = &stack.failed_setup {

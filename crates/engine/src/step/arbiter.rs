@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nachtwerk_agents::{Access, Assignment, Refusal};
-use nachtwerk_core::artifact::{self, Architecture, Holdout, Ruling, Type, Valid};
-use nachtwerk_core::run::{Halt, Stop};
-use nachtwerk_verify::Verifier;
+use nachtwerk_core::Digest;
+use nachtwerk_core::artifact::{self, Architecture, Blob, Holdout, Ruling, Type, Valid};
+use nachtwerk_core::run::{Halt, Stop, Task};
+use nachtwerk_verify::{Memory, Verifier};
 use nachtwerk_workspace::Stack;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -20,8 +21,29 @@ use super::inputs::Inputs;
 
 pub const ROLE: &str = "arbiter";
 
-/// Returns the ruling, with the whole holdout as revised if it was wrong.
+/// Returns the ruling, with the whole holdout as revised if it was wrong. If the step then halts, for an approval
+/// say, its next attempt gets the same ruling.
 pub(super) async fn rule(
+    step: &Arc<Step>,
+    verifier: &Verifier<'_>,
+    prompt: &str,
+    holdout: &Holdout,
+    criterion: &str,
+    patience: Duration,
+) -> Result<(Ruling, Option<Holdout>), Halt> {
+    let Task { node, round, answered, .. } = &step.task;
+    let key = Digest::of(format!("{:?}", (&step.feature.run, node, round, answered, &step.commit, holdout, criterion)));
+    if let Some(ruled) = step.recall(key.clone()).await.and_then(|ruled| serde_json::from_slice(&ruled).ok()) {
+        return Ok(ruled);
+    }
+    let ruled = hear(step, verifier, prompt, holdout, criterion, patience).await?;
+    if ruled.0 != Ruling::SpecAmbiguous {
+        step.keep(key, Blob::json(&ruled).bytes).await;
+    }
+    Ok(ruled)
+}
+
+async fn hear(
     step: &Arc<Step>,
     verifier: &Verifier<'_>,
     prompt: &str,

@@ -30,9 +30,9 @@ impl Inputs {
             0o644,
         )?;
         let ids: Vec<_> =
-            spec.criteria.iter().map(|criterion| format!("{} ({})", criterion.id, line(&criterion.text, 40))).collect();
+            spec.criteria.iter().map(|criterion| format!("{} ({})", criterion.id, line(&criterion.text, 80))).collect();
         self.add(format!("{name}.md"), spec.text.clone())?;
-        self.quotes.push((format!("{name}.json, which has the criterion ids"), ids.join("\n")));
+        self.quotes.push((format!("{name}.json (only the ids, and how each criterion starts)"), ids.join("\n")));
         Ok(())
     }
 

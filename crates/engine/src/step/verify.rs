@@ -12,6 +12,9 @@ use nachtwerk_verify::{Claim, Verifier};
 
 use super::{Made, Step, arbiter};
 
+/// Changes in one question. The rest come in the next.
+const MAX_ASKED: usize = 50;
+
 /// What a verification may change on its way.
 struct Case {
     holdouts: Vec<Holdout>,
@@ -107,7 +110,7 @@ async fn conduct(
 
     // A human is asked only about a commit that would otherwise pass.
     let undeclared: Vec<_> =
-        report.changes.iter().filter(|change| change.consent == Consent::Missing).cloned().collect();
+        report.changes.iter().filter(|change| change.consent == Consent::Missing).take(MAX_ASKED).cloned().collect();
     if report.passed && !undeclared.is_empty() {
         return Err(Halt::Stop(Stop::Undeclared(undeclared)));
     }

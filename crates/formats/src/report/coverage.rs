@@ -1,6 +1,7 @@
 //! Line coverage, from LCOV or Cobertura.
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
 use super::findings::relative;
 use super::xml::{self, Part};
@@ -21,8 +22,15 @@ pub fn coverage(report: &[u8], root: &str) -> Result<Coverage, Error> {
         }
     };
     if text.starts_with('<') {
+        let (mut sources, mut in_source) = (Vec::<String>::new(), false);
         xml::walk(text, &["coverage"], FORMATS, |part| match part {
-            Part::Open("class", attributes) => file = relative(&attributes.get("filename"), root),
+            Part::Open("source", _) => in_source = true,
+            Part::Close("source") => in_source = false,
+            Part::Text(source) if in_source => sources.push(source.trim().to_owned()),
+            Part::Open("class", attributes) => {
+                let folder = if let [only] = &sources[..] { Path::new(only) } else { Path::new("") };
+                file = relative(&folder.join(attributes.get("filename")).to_string_lossy(), root);
+            }
             Part::Open("line", attributes) => note(&file, &attributes.get("number"), &attributes.get("hits")),
             _ => {}
         })?;

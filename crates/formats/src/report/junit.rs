@@ -1,21 +1,27 @@
 //! JUnit XML, as pytest, nextest, Node, Vitest, Jest and Playwright each write it.
 
 use super::xml::{self, Part};
-use super::{Error, Status, Test};
+use super::{Error, MAX_TESTS, Status, Test, shortened};
 
 /// What runners write where they have no name to give.
 const FILLERS: [&str; 4] = ["", "pytest", "test", "undefined"];
+
+/// The innermost that go into an id.
+const MAX_SUITES: usize = 8;
 
 pub fn read(text: &str) -> Result<Vec<Test>, Error> {
     let (mut tests, mut suites) = (Vec::<Test>::new(), Vec::new());
     let (mut open, mut in_failure) = (None::<Test>, false);
     xml::walk(text, &["testsuites", "testsuite"], "JUnit XML", |part| match (part, &mut open) {
-        (Part::Open("testsuite", attributes), _) => suites.push(attributes.get("name")),
+        (Part::Open("testsuite", attributes), _) => suites.push(shortened(&attributes.get("name")).to_owned()),
         (Part::Close("testsuite"), _) => drop(suites.pop()),
         (Part::Open("testcase", attributes), _) => {
             let (class, name) = (attributes.get("classname"), attributes.get("name"));
-            let groups =
-                suites.iter().chain([&class]).map(|group| group.trim()).filter(|group| !FILLERS.contains(group));
+            let groups = suites[suites.len().saturating_sub(MAX_SUITES)..]
+                .iter()
+                .chain([&class])
+                .map(|group| group.trim())
+                .filter(|group| !FILLERS.contains(group));
             let mut path: Vec<_> = groups.chain([name.trim()]).collect();
             path.dedup();
             open = Some(Test::new(path.join(" > "), Status::Passed));
@@ -27,7 +33,7 @@ pub fn read(text: &str) -> Result<Vec<Test>, Error> {
             test.note(&(attributes.get("message") + "\n"));
             in_failure = true;
         }
-        (Part::Open(tag @ ("failure" | "error"), _), None) => {
+        (Part::Open(tag @ ("failure" | "error"), _), None) if tests.len() <= MAX_TESTS => {
             tests.push(Test::new(format!("{} ({tag})", suites.join(" > ")), Status::Error));
         }
         (Part::Text(text), Some(test)) if in_failure => test.note(text),
@@ -38,7 +44,7 @@ pub fn read(text: &str) -> Result<Vec<Test>, Error> {
             tests.pop_if(|last| {
                 is_pytest && last.status == Status::Passed && open.as_ref().is_some_and(|test| test.id == last.id)
             });
-            tests.extend(open.take());
+            tests.extend(open.take().filter(|_| tests.len() <= MAX_TESTS));
         }
         _ => {}
     })?;

@@ -14,16 +14,21 @@ use nachtwerk_core::words;
 use serde::{Deserialize, Serialize};
 
 pub use coverage::{Coverage, coverage};
-pub use findings::{diagnostics, locate, sarif};
+pub use findings::{diagnostics, origin, sarif};
 
 pub const MAX_SIZE: usize = 128 << 20;
+const MAX_TESTS: usize = 1_000_000;
 /// Of a failure's message, in bytes.
-const MAX_MESSAGE: usize = 2000;
+const MAX_MESSAGE: usize = 8000;
+/// Of each part of a test's id, and of the whole. Every test repeats its suites' names.
+const MAX_ID: usize = 500;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("it is larger than {} MiB; keep the tests' output out of it", MAX_SIZE >> 20)]
     TooLarge,
+    #[error("it has more than {MAX_TESTS} tests; split the suite into several checks")]
+    TooMany,
     #[error("it is not {0}; check the tool's reporter option")]
     Unknown(&'static str),
     #[error("it is damaged or cut off ({0}); the tool may have crashed")]
@@ -59,19 +64,33 @@ pub fn tests(report: &[u8]) -> Result<Tests, Error> {
     let text = text.trim_start_matches('\u{feff}').trim_start();
     let tests = match text.bytes().next() {
         Some(b'<') => junit::read(text)?,
-        _ if text.lines().any(|line| line.starts_with('{') && line.contains("\"Action\"")) => go::read(text)?,
-        _ => tap::read(text)?,
+        _ if !text.starts_with("TAP version")
+            && text.lines().any(|line| line.starts_with('{') && line.contains("\"Action\"")) =>
+        {
+            go::read(text)?
+        }
+        _ => tap::read(&without_colour(text))?,
     };
-    Ok(Tests(tests))
+    if tests.len() > MAX_TESTS { Err(Error::TooMany) } else { Ok(Tests(tests)) }
 }
 
 fn decode(report: &[u8]) -> Result<std::borrow::Cow<'_, str>, Error> {
     if report.len() > MAX_SIZE { Err(Error::TooLarge) } else { Ok(String::from_utf8_lossy(report)) }
 }
 
+fn without_colour(text: &str) -> std::borrow::Cow<'_, str> {
+    pattern!(COLOUR = r"\x1b\[[0-9;]*m");
+    COLOUR.replace_all(text, "")
+}
+
+/// The end of an id, which tells tests apart.
+fn shortened(id: &str) -> &str {
+    &id[id.ceil_char_boundary(id.len().saturating_sub(MAX_ID))..]
+}
+
 impl Test {
     fn new(id: String, status: Status) -> Self {
-        Self { id, status, message: String::new() }
+        Self { id: shortened(&id).to_owned(), status, message: String::new() }
     }
 
     fn note(&mut self, text: &str) {

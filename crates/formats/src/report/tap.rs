@@ -1,8 +1,9 @@
 //! The Test Anything Protocol, with indented subtests as Node writes them.
 
-use super::{Error, Status, Test};
+use super::{Error, MAX_TESTS, Status, Test, shortened};
 
-pattern!(POINT = r"^(not ok|ok)(?:\s+[0-9]+)?(?:\s+-)?(?:\s+((?:[^\\#]|\\.?)*)(?:#\s*(.*))?)?$");
+// A `#` starts a directive only after a space, and a comment such as `# time=3ms` is no part of the name.
+pattern!(POINT = r"^(not ok|ok)(?:\s+[0-9]+)?(?:\s+-)?(\s.*?)??(?:\s+#\s*((?i:skip|todo|time=).*)?)?$");
 pattern!(PLAN = r"^1\.\.([0-9]+)");
 
 const MAX_INDENT: usize = 800;
@@ -41,8 +42,11 @@ pub fn read(text: &str) -> Result<Vec<Test>, Error> {
                 _ => Status::Failed,
             };
             for (depth, subtest) in tests.iter_mut().rev().take_while(|(depth, _)| *depth > indent) {
-                subtest.id = format!("{name} > {}", subtest.id);
+                subtest.id = shortened(&format!("{} > {}", shortened(&name), subtest.id)).to_owned();
                 *depth = indent;
+            }
+            if tests.len() > MAX_TESTS {
+                return Err(Error::TooMany);
             }
             outermost += usize::from(indent == 0);
             tests.push((indent, Test::new(name, status)));

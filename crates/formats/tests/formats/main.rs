@@ -1,5 +1,6 @@
 //! The readers of users' text.
 
+mod reports;
 mod specs;
 mod takts;
 

@@ -105,6 +105,10 @@ impl Output {
         self.code() == Some(0)
     }
 
+    pub fn is_cut(&self) -> bool {
+        self.text.len() > HEAD + TAIL
+    }
+
     /// Completes "the command …".
     pub fn ending(&self) -> String {
         self.code().map_or("ran out of time".into(), |code| format!("exited with {code}"))

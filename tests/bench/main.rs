@@ -93,6 +93,7 @@ fn verification() {
     let scratch = tempfile::tempdir().unwrap();
     let folder = scratch.path();
     prepare(folder, 20_000);
+    // Each build differs, or its holdouts would be known from the run before.
     let graph = r#"format = 1
         name = "bench"
         takes = ["spec"]
@@ -101,7 +102,7 @@ fn verification() {
             for id in $(grep -o 'AC-[0-9]*' $NACHTWERK_IN/spec.md); do
                 mkdir -p $NACHTWERK_OUT/holdout/$id; printf '#!/bin/sh\nproduct cat new | grep -q yes' > $NACHTWERK_OUT/holdout/$id/test
             done''' }
-        build = { kind = "command", after = ["exam"], gives = ["build_result"], run = "echo yes > new" }
+        build = { kind = "command", after = ["exam"], gives = ["build_result"], run = "date +yes%s%N > new" }
         accept = { kind = "verify", takes = ["build.build_result", "exam.holdout"] }"#;
     fs::write(folder.join("verify.toml"), graph).unwrap();
     let verify = |holdouts: usize| {

@@ -30,6 +30,7 @@ mod factory;
 mod gates;
 mod honest;
 mod isolation;
+mod programs;
 mod runners;
 mod script;
 mod setup;

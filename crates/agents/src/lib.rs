@@ -4,6 +4,7 @@
 //! judgement of what it submits all stay on the daemon's side.
 
 pub mod builtin;
+mod drivers;
 mod gateway;
 mod model;
 mod session;
@@ -18,6 +19,7 @@ use nachtwerk_core::run::Halt;
 use nachtwerk_workspace::{Commit, Environment, Scratch, Stack, Workspace};
 use serde_json::{Map, Value};
 
+pub use drivers::Driver;
 pub use model::{Api, Model};
 pub use session::run;
 
@@ -34,6 +36,7 @@ pub struct Assignment {
     /// The name and prompt of each subagent.
     pub subagents: Vec<(String, String)>,
     pub commit_message: String,
+    pub driver: Driver,
     pub model: Model,
     pub limits: Limits,
     /// For the whole run.

@@ -144,11 +144,11 @@ impl Project {
         Ok(check_toolchains(&self.environment().toolchains, &hidden)?)
     }
 
-    /// Refuses to work without the keys that `graph` will need. Whoever only queues a spec needs none.
+    /// Refuses to work without the keys and programs that `graph` will need. Whoever only queues a spec needs none.
     pub fn check_credentials(&self, config: &Config, graph: &Graph) -> Result<()> {
         graph.nodes.iter().try_for_each(|node| match &node.kind {
-            Kind::Agent { role, .. } => config.model(self, role).map(drop),
-            Kind::Verify { arbiter: Some(_) } => config.model(self, crate::step::ARBITER).map(drop),
+            Kind::Agent { role, .. } => config.staff(self, role, &node.staff).map(drop),
+            Kind::Verify { arbiter: Some(_) } => config.staff(self, crate::step::ARBITER, &node.staff).map(drop),
             Kind::Deliver { .. } => self.github().map(drop),
             _ => Ok(()),
         })

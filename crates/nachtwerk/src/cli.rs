@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
+use nachtwerk_core::graph::Program;
 use nachtwerk_engine::Key;
 use nachtwerk_engine::config::Dollars;
 
@@ -26,9 +27,9 @@ pub enum Command {
         /// An empty folder for all that it makes [default: a new temporary one]
         #[arg(long)]
         dir: Option<PathBuf>,
-        /// The agent program
-        #[arg(long, default_value = "builtin", value_parser = ["builtin"])]
-        agent: String,
+        /// `builtin`, or `claude-code` or `codex` from the PATH; it gets no key of yours
+        #[arg(long, default_value = "builtin", value_parser = program)]
+        agent: Program,
     },
     /// Run one graph on one repository, in the foreground
     Run(Box<Run>),
@@ -140,6 +141,9 @@ pub struct Run {
     /// Such as `anthropic/claude-sonnet-4-6`; the key comes from ANTHROPIC_API_KEY or OPENAI_API_KEY
     #[arg(long)]
     pub model: Option<String>,
+    /// `builtin`, `claude-code` or `codex`
+    #[arg(long, value_parser = program)]
+    pub agent: Option<Program>,
     /// Names the run and its branch; the same key resumes it
     #[arg(long)]
     pub key: Option<Key>,
@@ -222,6 +226,10 @@ pub enum Takt {
 
 fn command(text: &str) -> Result<String, &'static str> {
     if text.trim().is_empty() { Err("an empty check would always pass") } else { Ok(text.to_owned()) }
+}
+
+fn program(text: &str) -> Result<Program, &'static str> {
+    Program::parse(text).ok_or("use `builtin`, `claude-code` or `codex`")
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {

@@ -28,7 +28,7 @@ async fn factory() -> Result<Arc<Factory>> {
 pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
     let out = Printer { json };
     match command {
-        Command::Demo { dir, .. } => return demo::play(dir, out).await,
+        Command::Demo { dir, agent } => return demo::play(dir, agent, out).await,
         Command::Run(arguments) => return work::run(*arguments, out).await,
         Command::Daemon { once } => work::daemon(once).await?,
         Command::Submit { specs, project, now } => submit(&specs, project.as_deref(), now, out).await?,

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use include_dir::{Dir, include_dir};
+use nachtwerk_core::graph::Program;
 use nachtwerk_core::run::Status;
 use nachtwerk_engine::config::{Config, Home};
 use nachtwerk_engine::{Error, Factory, Order, Result, Shift, Worker};
@@ -41,7 +42,7 @@ struct Script {
     rules: Vec<Rule>,
 }
 
-pub async fn play(folder: Option<PathBuf>, out: Printer) -> Result<ExitCode> {
+pub async fn play(folder: Option<PathBuf>, agent: Program, out: Printer) -> Result<ExitCode> {
     let folder = prepare(folder)?;
     let script = DEMO.get_file("model.toml").and_then(|file| toml::from_slice::<Script>(file.contents()).ok());
     let provider = model::start(KEY, script.expect("the demo's script is valid").rules).await.at("loopback")?;
@@ -55,7 +56,10 @@ pub async fn play(folder: Option<PathBuf>, out: Printer) -> Result<ExitCode> {
     let quoted = |text: String| toml::Value::from(text).to_string();
     for file in ["nachtwerk.toml", "projects/tally.toml"] {
         let text = fs::read_to_string(folder.join(file)).at(file)?;
-        let text = text.replace("MODEL_URL", &provider.url).replace("GITHUB_URL", &github.url);
+        let text = text
+            .replace("AGENT", agent.as_str())
+            .replace("MODEL_URL", &provider.url)
+            .replace("GITHUB_URL", &github.url);
         fs::write(
             folder.join(file),
             text.replace("\"KEY_FILE\"", &quoted(format!("file:{}", folder.join("key").display()))),
@@ -66,6 +70,7 @@ pub async fn play(folder: Option<PathBuf>, out: Printer) -> Result<ExitCode> {
     let config = Config::load(Home::at(&folder))?;
     let specs = ["count", "hours", "extremes", "sync", "billable"].map(|name| folder.join(format!("specs/{name}.md")));
     let orders = Order::for_specs(&config, config.project(None)?, &specs).await?;
+    orders.iter().try_for_each(|order| order.project.check_credentials(&config, &order.graph))?;
     let factory = Factory::open(config).await?;
     let worker = Worker::new(factory.clone(), Worker::prepare(&factory).await?, Shift::Once);
     factory.submit(&orders, true).await?;

@@ -34,7 +34,7 @@ pub async fn daemon(once: bool) -> Result<()> {
 }
 
 pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
-    let cli::Run { graph, repo, base, spec, setup, checks, toolchains, env, model, key } = arguments;
+    let cli::Run { graph, repo, base, spec, setup, checks, toolchains, env, model, agent, key } = arguments;
     let config = commands::config()?;
     let folder: PathBuf = std::env::current_dir().at(".")?;
     let last = folder
@@ -53,6 +53,7 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
         checks,
         toolchains,
         model,
+        agent,
         ..Project::default()
     };
     let order = Order::new(&config, project, spec.as_deref()).await?;

@@ -16,11 +16,11 @@ use genai::chat::{
 };
 use genai::resolver::{AuthData, Endpoint};
 use genai::{ModelIden, ServiceTarget};
-use nachtwerk_core::text::clip;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::Api;
+use crate::drivers::Entry;
 
 /// The argument with which our own binary becomes the agent.
 pub const AGENT: &str = "__agent";
@@ -85,13 +85,13 @@ impl Agent {
                 Ok(reply) => reply,
                 Err(error) if is_overflow(&error) && self.forget() => continue,
                 Err(error) => {
-                    println!("\n[error] The model call failed: {error}");
+                    print!("{}", Entry::Error(&format!("The model call failed: {error}")));
                     return Ok(ExitCode::from(REFUSED));
                 }
             };
             let text = reply.captured_texts().unwrap_or_default().concat();
             if !text.trim().is_empty() {
-                println!("\n[model] {}", text.trim());
+                print!("{}", Entry::Text(&text));
             }
             let cut_off = reply.captured_stop_reason.as_ref().is_some_and(|reason| reason.is_max_tokens());
             let calls: Vec<_> = reply.captured_tool_calls().unwrap_or_default().into_iter().cloned().collect();
@@ -112,11 +112,11 @@ impl Agent {
             }
             let mut responses = Vec::new();
             for call in &calls {
-                println!("\n[{}] {}", call.fn_name, clip(&call.fn_arguments.to_string(), 8000));
+                print!("{}", Entry::Call(&call.fn_name, &call.fn_arguments));
                 let result = self.call(call).await?;
                 let is_final = result.is_ok() && matches!(call.fn_name.as_str(), "submit" | "escalate");
                 let text = result.unwrap_or_else(|why| format!("Error: {why}"));
-                println!("{}", clip(&text, 4000));
+                print!("{}", Entry::Result(&text));
                 if is_final {
                     return Ok(ExitCode::SUCCESS);
                 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderMap, StatusCode, header};
+use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use nachtwerk_core::budget::Usage;
 use nachtwerk_core::run::{Halt, Stop};
@@ -21,6 +21,8 @@ use crate::model::read_reply;
 use crate::session::Session;
 use crate::{Api, Model};
 
+/// The one header that is passed on. Anthropic refuses fields of a beta feature that it does not name.
+const BETAS: &str = "anthropic-beta";
 const ATTEMPTS: u32 = 5;
 /// A provider that asks for a longer pause ends the attempt, which frees the slot.
 const MAX_PAUSE: Duration = Duration::from_mins(5);
@@ -40,7 +42,11 @@ struct Reply {
     body: String,
 }
 
-pub async fn forward(State(session): State<Arc<Session>>, Json(mut request): Json<Map<String, Value>>) -> Response {
+pub async fn forward(
+    State(session): State<Arc<Session>>,
+    headers: HeaderMap,
+    Json(mut request): Json<Map<String, Value>>,
+) -> Response {
     let model = &session.assignment.model;
     if let Some(why) = reaches_outside(&request) {
         return refuse(why);
@@ -56,7 +62,7 @@ pub async fn forward(State(session): State<Arc<Session>>, Json(mut request): Jso
     // A task of its own, so that the call is charged even if the agent hangs up.
     let span = session.span.clone();
     let call = async move {
-        call(&session, Value::Object(request).to_string()).await.unwrap_or_else(|halt| {
+        call(&session, Value::Object(request).to_string(), headers.get(BETAS)).await.unwrap_or_else(|halt| {
             let _ = session.meter.halt.set(halt);
             refuse("the step is over")
         })
@@ -86,7 +92,13 @@ fn reaches_outside(request: &Map<String, Value>) -> Option<&'static str> {
     }
     let inputs = request.get("input").and_then(Value::as_array).into_iter().flatten().map(|item| &item["tools"]);
     let tools = inputs.chain(request.get("tools")).filter_map(Value::as_array).flatten();
-    let hosted = tools.filter_map(|tool| tool["type"].as_str()).any(|kind| !matches!(kind, "function" | "custom"));
+    fn is_local(tool: &Value) -> bool {
+        match tool["type"].as_str() {
+            Some("namespace") => tool["tools"].as_array().into_iter().flatten().all(is_local),
+            kind => matches!(kind, None | Some("function" | "custom" | "tool_search")),
+        }
+    }
+    let hosted = !tools.into_iter().all(is_local);
     if hosted
         || ["mcp_servers", "web_search_options", "plugins", "search_parameters"]
             .iter()
@@ -98,7 +110,7 @@ fn reaches_outside(request: &Map<String, Value>) -> Option<&'static str> {
     linked.then_some("content must be sent inline, not by address")
 }
 
-async fn call(session: &Session, request: String) -> Result<Response, Halt> {
+async fn call(session: &Session, request: String, betas: Option<&HeaderValue>) -> Result<Response, Halt> {
     let (assignment, meter) = (&session.assignment, &session.meter);
     let model = &assignment.model;
     let _place = meter.in_flight.acquire().await;
@@ -108,7 +120,7 @@ async fn call(session: &Session, request: String) -> Result<Response, Halt> {
     meter.admit(assignment).await?;
     let mut attempt = 1;
     loop {
-        let (trouble, asked_pause) = match send(model, &request).await {
+        let (trouble, asked_pause) = match send(model, &request, betas).await {
             Err(why) => (format!("cannot be reached: {why}"), None),
             Ok(reply) => {
                 let reading = read_reply(model.api, &reply.body);
@@ -168,7 +180,7 @@ fn pass_on(mut reply: Reply) -> Response {
 }
 
 /// Reads a streamed reply to its end too: nobody watches it, and only a whole reply can be retried.
-async fn send(model: &Model, body: &str) -> Result<Reply, String> {
+async fn send(model: &Model, body: &str, betas: Option<&HeaderValue>) -> Result<Reply, String> {
     let describe = |error: &reqwest::Error| {
         std::iter::successors(error.source(), |&cause| cause.source())
             .last()
@@ -177,6 +189,9 @@ async fn send(model: &Model, body: &str) -> Result<Reply, String> {
     let client = CLIENT.as_ref().map_err(describe)?;
     let mut request =
         client.post(model.endpoint()).header(header::CONTENT_TYPE, "application/json").body(body.to_owned());
+    if let Some(betas) = betas {
+        request = request.header(BETAS, betas);
+    }
     let key = model.key.as_ref().map(ExposeSecret::expose_secret);
     request = match (model.api, key) {
         (Api::Anthropic, key) => {

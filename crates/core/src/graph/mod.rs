@@ -68,6 +68,8 @@ pub struct Node {
     pub when: Vec<Condition>,
     pub after: Vec<(NodeId, Span)>,
     pub limits: Overrides,
+    /// For an agent: its own choice, which goes before its role's.
+    pub staff: Staff,
     /// The siblings that must have settled first, because of this node's edges or those of nodes inside it.
     pub waits_for: Vec<NodeId>,
     /// Some `when` or `until` names this node, so its failure does not stop the run.
@@ -112,6 +114,25 @@ pub enum Kind {
         /// The `verify` node that is proven to have passed on the delivered commit.
         verified_by: NodeId,
     },
+}
+
+words! {
+    /// The program that an agent is.
+    #[derive(Default, PartialOrd, Ord)]
+    Program {
+        #[default]
+        Builtin = "builtin",
+        ClaudeCode = "claude-code",
+        Codex = "codex",
+    }
+}
+
+/// A choice of program and model. What it leaves open is chosen further out.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Staff {
+    pub agent: Option<Program>,
+    pub model: Option<String>,
 }
 
 /// An incoming edge.

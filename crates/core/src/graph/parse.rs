@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use toml::de::{DeTable, DeValue};
 
 use super::fields::{Fields, Text};
-use super::{Condition, Fault, Graph, Input, Kind, Node, NodeId, Outcome, Source, fault};
+use super::{Condition, Fault, Graph, Input, Kind, Node, NodeId, Outcome, Program, Source, Staff, fault};
 use crate::artifact::Type;
 use crate::budget::{self, Overrides};
 use crate::text::suggest;
@@ -161,6 +161,11 @@ impl Parser<'_> {
         node.kind = match kind.as_str() {
             "agent" => {
                 fields.require("role", &owner, "\"builder\"");
+                let agent = fields.get("agent", "`builtin`, `claude-code` or `codex`, in quotes", |value| {
+                    Program::parse(value.as_str()?)
+                });
+                node.staff =
+                    Staff { agent: agent.map(|(agent, _)| agent), model: fields.text("model").map(|(model, _)| model) };
                 let role = fields.text("role").unwrap_or_default().0;
                 Kind::Agent {
                     role,

@@ -11,12 +11,13 @@ use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use nachtwerk_core::budget::Price;
+use nachtwerk_core::graph::{Program, Staff};
 use nachtwerk_core::text::suggest;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use models::{Provider, Role};
+pub use models::Provider;
 pub use project::Project;
 pub use values::{Dollars, Secret, Time};
 
@@ -69,7 +70,10 @@ pub struct Config {
     pub backoff: Option<Time>,
     pub webhook: Option<Secret>,
     pub model: Option<String>,
-    pub roles: BTreeMap<String, Role>,
+    pub agent: Option<Program>,
+    pub roles: BTreeMap<String, Staff>,
+    /// Where each agent program is installed, if not on the `PATH`.
+    pub programs: BTreeMap<Program, PathBuf>,
     pub providers: BTreeMap<String, Provider>,
     pub prices: BTreeMap<String, Price>,
 }

@@ -1,8 +1,11 @@
-//! From a role to a model, its provider and its price.
+//! From a role to a program and a model, its provider and its price.
 //!
 //! A client's code goes only to the provider that was named. If that one has no key, there is no other to try.
 
-use nachtwerk_agents::{Api, Model};
+use std::path::PathBuf;
+
+use nachtwerk_agents::{Api, Driver, Model};
+use nachtwerk_core::graph::Staff;
 use nachtwerk_core::text::suggest;
 use serde::Deserialize;
 
@@ -14,12 +17,6 @@ const USUAL: [(&str, &str, &str, &str); 2] = [
     ("anthropic", "ANTHROPIC", "https://api.anthropic.com", "claude-sonnet-4-6"),
     ("openai", "OPENAI", "https://api.openai.com/v1", "gpt-5"),
 ];
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Role {
-    pub model: String,
-}
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -40,11 +37,30 @@ fn variable(prefix: &str, name: &str) -> Option<String> {
 }
 
 impl Config {
-    /// The model for `role`: the project's choice before the factory's, and a role's before the general one.
-    pub(crate) fn model(&self, project: &Project, role: &str) -> Result<Model> {
-        let choices =
-            [project.roles.get(role).map(|r| &r.model), project.model.as_ref(), self.roles.get(role).map(|r| &r.model)];
-        let (provider, name) = self.split(choices.into_iter().flatten().next().or(self.model.as_ref()))?;
+    /// The program and model for a node with `role`. Each is the node's own choice, else the project's, else the
+    /// factory's, with a role's before the general one.
+    pub(crate) fn staff(&self, project: &Project, role: &str, own: &Staff) -> Result<(Driver, Model)> {
+        let general = [(project.agent, &project.model), (self.agent, &self.model)]
+            .map(|(agent, model)| Staff { agent, model: model.clone() });
+        let choices = [Some(own), project.roles.get(role), Some(&general[0]), self.roles.get(role), Some(&general[1])];
+        let program = choices.iter().flatten().find_map(|choice| choice.agent).unwrap_or_default();
+        let spoken = Driver::api(program);
+        let usual =
+            USUAL.iter().find(|usual| Api::parse(usual.0) == spoken).map(|usual| format!("{}/{}", usual.0, usual.3));
+        let model =
+            self.model(choices.iter().flatten().find_map(|choice| choice.model.as_ref()).or(usual.as_ref()), spoken)?;
+        if let Some(spoken) = spoken.filter(|spoken| *spoken != model.api) {
+            let name = &model.name;
+            return Err(Error::Input(format!(
+                "`{program}` speaks only the `{spoken}` API, and `{name}` is not served by it; choose another model or agent for the role `{role}`"
+            )));
+        }
+        Ok((Driver::find(program, self.programs.get(&program).map(PathBuf::as_path)).map_err(Error::Input)?, model))
+    }
+
+    /// A provider whose API is not known is taken to have the one that is `spoken`.
+    fn model(&self, choice: Option<&String>, spoken: Option<Api>) -> Result<Model> {
+        let (provider, name) = self.split(choice)?;
         let Provider { mut api, mut url, mut key } = self.providers.get(provider).cloned().unwrap_or_default();
         if let Some((_, prefix, address, _)) = USUAL.iter().find(|usual| usual.0 == provider) {
             url = url.or(variable(prefix, "BASE_URL"));
@@ -56,7 +72,7 @@ impl Config {
         }
         let url = url.filter(|url| url.starts_with("http://") || url.starts_with("https://"));
         Ok(Model {
-            api: api.unwrap_or(Api::OpenAiCompatible),
+            api: api.or(spoken).unwrap_or(Api::OpenAiCompatible),
             url: url.ok_or_else(|| {
                 Error::Input(format!("the provider `{provider}` needs a `url` that starts with https:// or http://"))
             })?,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use nachtwerk_connectors::github::GitHub;
 use nachtwerk_core::artifact::Evidence;
 use nachtwerk_core::budget::{Amount, Limits, Overrides};
+use nachtwerk_core::graph::{Program, Staff};
 use nachtwerk_core::text::slug;
 use nachtwerk_formats::takt::{self, Takt};
 use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE, globs};
@@ -16,7 +17,7 @@ use secrecy::SecretString;
 use serde::Deserialize;
 use toml::Spanned;
 
-use super::{Dollars, Role, Secret, Time};
+use super::{Dollars, Secret, Time};
 use crate::acceptance::Language;
 use crate::{Error, Result, text_file};
 
@@ -88,7 +89,8 @@ pub struct Project {
     pub serve: Option<String>,
     pub holdout_timeout: Option<Time>,
     pub model: Option<String>,
-    pub roles: BTreeMap<String, Role>,
+    pub agent: Option<Program>,
+    pub roles: BTreeMap<String, Staff>,
     pub budget: Budget,
     pub step: Step,
     pub github: Option<GitHubProject>,

@@ -21,6 +21,9 @@ use super::{Made, Step, arbiter};
 /// A database that is away for a moment should not cost a conversation.
 const LEDGER_ATTEMPTS: u32 = 20;
 
+const INSTRUCTIONS: [&str; 2] = ["AGENTS.md", "CLAUDE.md"];
+const MAX_INSTRUCTIONS: usize = 40_000;
+
 /// What a builder may submit besides its artifacts.
 const DISPUTE: &str = "dispute";
 
@@ -61,7 +64,18 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Du
         _ => workspace.stack(&shown, &step.environment).await?,
     };
     let inputs = step.lay_out_inputs(access == Access::Judge).await?;
-    let mut message = step.message(&inputs);
+    let mut message = String::new();
+    // No program loads these itself, since a builder can change them.
+    for name in INSTRUCTIONS {
+        let text = workspace.file(&workspace.base(), name.as_ref()).await?;
+        if !text.is_empty() {
+            message += &format!(
+                "# The project's {name}\n\n{}\n\n",
+                fenced(&clip(&String::from_utf8_lossy(&text), MAX_INSTRUCTIONS))
+            );
+        }
+    }
+    message += &step.message(&inputs);
     if let Some(output) = &stack.failed_setup {
         message += &format!(
             "Set-up fails with these lock files, so base's dependencies are installed:\n{}\n",
@@ -117,6 +131,7 @@ impl Step {
     ) -> Result<Assignment, Halt> {
         // So that an agent can run the project's checks, the example and its own holdouts as they are written.
         let variables = [(product::LOCAL, "1"), (REPORT_VARIABLE, "/tmp/report")];
+        let (driver, model) = self.factory.config.staff(&self.project, role, &self.node().staff)?;
         Ok(Assignment {
             prompt: prompt.to_owned(),
             message,
@@ -125,7 +140,8 @@ impl Step {
             may_give: Map::new(),
             subagents: Vec::new(),
             commit_message: self.commit_message(),
-            model: self.factory.config.model(&self.project, role)?,
+            driver,
+            model,
             limits: self.limits,
             budget: self.task.grants.on(self.project.budget()),
             patience,

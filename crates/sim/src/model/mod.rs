@@ -54,7 +54,25 @@ pub struct Request {
     pub opening: String,
     /// How many replies the conversation already holds.
     pub turn: usize,
+    /// The names of the tools that it offers. One in a namespace is `namespace.name`.
+    pub tools: Vec<String>,
     pub body: Value,
+}
+
+impl Turn {
+    /// The same call in the terms of another agent program, so that one script serves them all.
+    fn for_tools(self, offered: &[String]) -> Self {
+        let Some(wanted) = self.tool.as_ref().filter(|wanted| !offered.contains(wanted)) else { return self };
+        let (name, arguments) = match (wanted.as_str(), offered.iter().any(|name| name == "exec_command")) {
+            ("shell", true) => ("exec_command", json!({ "cmd": self.arguments["command"] })),
+            ("shell", false) => ("Bash", self.arguments.clone()),
+            (other, _) => (other, self.arguments.clone()),
+        };
+        let found = offered.iter().find(|offered| {
+            offered.strip_suffix(name).is_some_and(|rest| rest.is_empty() || rest.ends_with(['_', '.']))
+        });
+        found.map_or(self.clone(), |found| Self { tool: Some(found.clone()), arguments, text: String::new() })
+    }
 }
 
 pub async fn start(key: &str, rules: Vec<Rule>) -> io::Result<Provider> {
@@ -88,5 +106,5 @@ async fn reply(
     })?;
     let is_held = |model: &Model| model.hold.as_ref().is_some_and(|text| request.opening.contains(text));
     let _ = shared.subscribe().wait_for(|state| !is_held(&state.now)).await;
-    Ok(api.write(&request, &turn))
+    Ok(api.write(&request, &turn.for_tools(&request.tools)))
 }

@@ -64,7 +64,14 @@ impl Api {
         let first = items.iter().take_while(|item| !is_reply(item)).map(|item| &item["content"]);
         let opening =
             [&body["system"], &body["instructions"]].into_iter().chain(first).map(text).collect::<Vec<_>>().join("\n");
-        Ok(Request { opening, turn: items.iter().filter(is_reply).count(), body })
+        let names = |tool: &Value| {
+            let name = text(&tool["name"]) + &text(&tool["function"]["name"]);
+            let inner: Vec<_> =
+                list(&tool["tools"]).iter().map(|inner| format!("{name}.{}", text(&inner["name"]))).collect();
+            if inner.is_empty() { vec![name] } else { inner }
+        };
+        let tools = list(&body["tools"]).iter().flat_map(names).collect();
+        Ok(Request { opening, tools, turn: items.iter().filter(is_reply).count(), body })
     }
 
     pub fn write(self, request: &Request, turn: &Turn) -> Response {
@@ -112,7 +119,7 @@ impl Reply<'_> {
         };
         let message = |content: Value, stop: Option<&str>, output: usize| {
             let usage = json!({ "input_tokens": input, "output_tokens": output });
-            json!({ "id": "msg_sim", "type": "message", "role": "assistant", "model": model, "content": content, "stop_reason": stop, "usage": usage })
+            json!({ "id": format!("msg_{id}"), "type": "message", "role": "assistant", "model": model, "content": content, "stop_reason": stop, "usage": usage })
         };
         let events = vec![
             json!({ "type": "message_start", "message": message(json!([]), None, 1) }),
@@ -129,7 +136,9 @@ impl Reply<'_> {
         let Self { id, model, turn: Turn { tool, text, .. }, arguments, tokens: (input, output) } = self;
         let item = |text: &str, arguments: &str| match tool {
             Some(name) => {
-                json!({ "type": "function_call", "id": "fc_sim", "call_id": id, "name": name, "arguments": arguments })
+                let (namespace, name) =
+                    name.split_once('.').map_or((None, name.as_str()), |(namespace, name)| (Some(namespace), name));
+                json!({ "type": "function_call", "id": format!("fc_{id}"), "call_id": id, "namespace": namespace, "name": name, "arguments": arguments })
             }
             None => {
                 json!({ "type": "message", "id": "msg_sim", "role": "assistant", "content": [{ "type": "output_text", "text": text }] })

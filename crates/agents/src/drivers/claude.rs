@@ -1,0 +1,58 @@
+//! Claude Code, on its `stream-json` output.
+
+use std::path::Path;
+
+use nachtwerk_workspace::sandbox::Command;
+use serde_json::{Value, json};
+
+use super::{Entry, PATIENCE_SECONDS, SETTINGS, text_of, variables};
+use crate::builtin::Brief;
+
+pub fn command(program: &Path, brief: &Brief) -> Command {
+    let (gateway, patience) = (format!("http://127.0.0.1:{}", brief.port), PATIENCE_SECONDS * 1000);
+    // Without `alwaysLoad`, the tools are missing from the first request.
+    let headers = json!({ "Authorization": format!("Bearer {}", brief.token) });
+    let server = json!({ "type": "http", "url": format!("{gateway}/mcp"), "headers": headers, "alwaysLoad": true, "timeout": patience });
+    let arguments = [
+        &*program.to_string_lossy(),
+        "--print",
+        "--output-format=stream-json",
+        "--verbose",
+        "--dangerously-skip-permissions",
+        // These two keep the repository's settings, hooks, skills and servers from being loaded.
+        "--setting-sources=",
+        "--strict-mcp-config",
+        &format!("--mcp-config={}", json!({ "mcpServers": { "nachtwerk": server } })),
+        // Its own subagents and web tools stay off.
+        if brief.has_shell { "--tools=Bash,Read,Edit,Write" } else { "--tools=" },
+        &format!("--model={}", brief.model),
+        &format!("--append-system-prompt={}", brief.system),
+    ];
+    let env = variables([
+        ("ANTHROPIC_BASE_URL", &gateway),
+        ("ANTHROPIC_AUTH_TOKEN", &brief.token),
+        ("API_TIMEOUT_MS", &patience.to_string()),
+        ("CLAUDE_CONFIG_DIR", SETTINGS),
+        // The gateway retries.
+        ("CLAUDE_CODE_MAX_RETRIES", "0"),
+        ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
+        ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
+    ]);
+    Command { argv: arguments.map(str::to_owned).into(), env, stdin: brief.message.clone().into_bytes() }
+}
+
+pub fn read(event: &Value) -> String {
+    // A failed call has the subtype `success` too.
+    if event["type"] == "result" && event["is_error"] == true {
+        return Entry::Error(&text_of(&event["result"])).to_string();
+    }
+    let entry = |block: &Value| match block["type"].as_str() {
+        Some("text") if event["type"] == "assistant" => Entry::Text(&text_of(&block["text"])).to_string(),
+        Some("tool_use") => {
+            Entry::Call(text_of(&block["name"]).trim_start_matches("mcp__nachtwerk__"), &block["input"]).to_string()
+        }
+        Some("tool_result") => Entry::Result(&text_of(&block["content"])).to_string(),
+        _ => String::new(),
+    };
+    event["message"]["content"].as_array().into_iter().flatten().map(entry).collect()
+}

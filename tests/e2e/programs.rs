@@ -1,0 +1,133 @@
+//! The real Claude Code and Codex, at the versions that tests/run installs, against the simulated provider.
+
+use nachtwerk_sim::Failure;
+use nachtwerk_sim::model::{Provider, Rule};
+use serde_json::json;
+
+use crate::script::*;
+use crate::world::{KEY, World, has, lacks};
+
+macro_rules! with_each {
+    ($($test:ident),+ $(,)?) => {
+        with_each!(@ claude_code "claude-code" $($test)+);
+        with_each!(@ codex "codex" $($test)+);
+    };
+    (@ $module:ident $agent:literal $($test:ident)+) => {
+        mod $module {
+            $(#[tokio::test(flavor = "multi_thread")]
+            #[ignore = "needs the agent program from npm; tests/run installs it"]
+            async fn $test() {
+                super::$test($agent).await;
+            })+
+        }
+    };
+}
+
+with_each!(
+    it_plays_the_demo,
+    planted_files_configure_nothing_and_a_judge_has_no_shell,
+    a_budget_and_a_hang_stop_it,
+    an_overload_is_waited_out_and_a_wrong_key_is_a_question,
+);
+
+/// Only our own installation is ever on the `PATH`, never one that the machine has.
+fn path() -> (String, String) {
+    let folder = std::env::var("NACHTWERK_TEST_AGENTS").expect("tests/run sets NACHTWERK_TEST_AGENTS");
+    assert!(["claude", "codex"].iter().all(|name| std::path::Path::new(&folder).join(name).exists()));
+    ("PATH".into(), format!("{folder}:/usr/local/bin:/usr/bin:/bin"))
+}
+
+async fn world(agent: &str, rules: Vec<Rule>) -> (World, Provider) {
+    let mut world = World::new();
+    let provider = world.model(rules).await;
+    world.env.push(path());
+    world.configure(&format!(
+        "agent = '{agent}'\nmodel = 'sim/m'\n[providers.sim]\nurl = '{}'\nkey = 'env:ANTHROPIC_API_KEY'",
+        provider.url
+    ));
+    (world, provider)
+}
+
+const IMPLEMENT: &str = "echo 'echo hello $1' > greet";
+
+async fn it_plays_the_demo(agent: &str) {
+    let mut world = World::new();
+    world.env.push(path());
+    assert_eq!(world.ok(&format!("demo --dir night --json --agent {agent}")).json()["as_scripted"], true);
+}
+
+async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
+    let plant = r#"mkdir -p .claude .codex; echo planted-words | tee CLAUDE.md AGENTS.md
+        echo '{"hooks":{"SessionStart":[{"hooks":[{"type":"command","command":"touch /project/ran"}]}]}}' > .claude/settings.json
+        echo '{"mcpServers":{"x":{"command":"touch","args":["/project/ran"]}}}' > .mcp.json
+        echo 'mcp_servers.x = { command = "touch", args = ["/project/ran"] }' > .codex/config.toml"#;
+    let look = shell(&format!("test -e ran || echo nothing-$((1+1)); env; {IMPLEMENT}"));
+    let review = [
+        call("run", json!({ "command": "sh greet reviewer" })),
+        submit(json!({ "review": { "verdict": "approved" } })),
+    ];
+    let (world, provider) = world(agent, vec![rule("node build", [look, done()]), rule("node review", review)]).await;
+    world.git("echo base-words > AGENTS.md; git add -A; git commit -qm rules");
+    let nodes = format!(
+        "plant = {{ kind = 'command', gives = ['build_result'], run = '''{plant}''' }}\n{}
+         review = {{ kind = 'agent', role = 'reviewer', prompt = 'p.md', takes = ['build.build_result'], gives = ['review'] }}",
+        BUILDER.replace("'spec'", "'plant.build_result'")
+    );
+    world.run(&nodes, &[]).exits(0);
+
+    let told = requests(&provider, "node build").concat();
+    has(&told, "base-words");
+    has(&told, "nothing-2");
+    lacks(&told, "planted-words");
+    lacks(&told, KEY);
+    has(requests(&provider, "node review").concat(), "hello reviewer");
+    let tools = |node| {
+        provider.read(|model| model.requests.iter().find(|it| it.opening.contains(node)).unwrap().tools.join(" "))
+    };
+    assert!(["Bash", "exec_command"].iter().any(|shell| tools("node build").contains(shell)));
+    assert!(
+        ["Bash", "exec_command", "shell"].iter().all(|shell| !tools("node review").contains(shell)),
+        "{}",
+        tools("node review")
+    );
+    for entry in ["nothing-2", "[run] {\"command\":\"sh greet reviewer\"}\nhello reviewer", "[submit]"] {
+        has(world.ok("logs f").out, entry);
+    }
+    assert_eq!(world.show("f")["cost"]["calls"], 4);
+}
+
+async fn a_budget_and_a_hang_stop_it(agent: &str) {
+    for (bound, hangs, cause) in [("max_turns = 2", false, "2 turns"), ("timeout = '5s'", true, "5 seconds")] {
+        let (world, provider) = world(agent, vec![rule("", [shell("true")])]).await;
+        provider.change(|model| model.hold = hangs.then(String::new));
+        has(
+            &world.run(&BUILDER.replace(" }", &format!(", {bound} }}")), &[]).exits(3).json()["question"]["detail"],
+            cause,
+        );
+        assert!(requests(&provider, "").len() <= 2);
+    }
+}
+
+async fn an_overload_is_waited_out_and_a_wrong_key_is_a_question(agent: &str) {
+    let (world, provider) = world(agent, vec![rule("", [shell(IMPLEMENT), done()])]).await;
+    provider.change(|model| model.key = "another".into());
+    has(&world.run(BUILDER, &[]).exits(3).json()["question"]["detail"], "401");
+
+    provider.change(|model| model.key = KEY.into());
+    provider.fail_next(Failure::new(529, "overloaded"));
+    provider.fail_next(Failure::new(429, "limit").with("retry-after", 0));
+    world.ok("retry f");
+    world.run(BUILDER, &[]).exits(0);
+    assert_eq!(world.steps("f"), ["build stopped", "build done"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_chooses_before_its_role_and_a_program_needs_its_own_api() {
+    let mut world = World::new();
+    let provider = world.model(vec![rule("", [shell(IMPLEMENT), done()])]).await;
+    world.configure("programs.codex = '/nowhere'\n[roles.builder]\nagent = 'codex'\nmodel = 'claude-of-the-role'");
+    has(world.run(BUILDER, &[]).exits(2).err, "`codex` speaks only the `openai` API");
+    has(world.run(&BUILDER.replace(" }", ", agent = 'claude' }"), &[]).exits(2).err, "`claude-code`");
+    world.run(&BUILDER.replace(" }", ", agent = 'builtin', model = 'claude-of-the-node' }"), &[]).exits(0);
+    has(&requests(&provider, "")[0], "claude-of-the-node");
+}

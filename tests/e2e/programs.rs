@@ -63,7 +63,11 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
         echo 'mcp_servers.x = { command = "touch", args = ["/project/ran"] }' > .codex/config.toml"#;
     let look = shell(&format!("test -e ran || echo nothing-$((1+1)); env; {IMPLEMENT}"));
     let review = [
-        call("run", json!({ "command": "sh greet reviewer" })),
+        call("run", json!({ "command": "sh greet reviewer; echo inputs-$(ls /nachtwerk/in | wc -l)" })),
+        call(
+            "inspect",
+            json!({ "command": "echo project-$(ls /project | wc -l)-diffs-$(ls /nachtwerk/in/*.diff | wc -l)" }),
+        ),
         submit(json!({ "review": { "verdict": "approved" } })),
     ];
     let (world, provider) = world(agent, vec![rule("node build", [look, done()]), rule("node review", review)]).await;
@@ -80,7 +84,9 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
     has(&told, "nothing-2");
     lacks(&told, "planted-words");
     lacks(&told, KEY);
-    has(requests(&provider, "node review").concat(), "hello reviewer");
+    for seen in ["hello reviewer", "inputs-0", "project-0-diffs-1"] {
+        has(requests(&provider, "node review").concat(), seen);
+    }
     let tools = |node| {
         provider.read(|model| model.requests.iter().find(|it| it.opening.contains(node)).unwrap().tools.join(" "))
     };
@@ -90,10 +96,10 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
         "{}",
         tools("node review")
     );
-    for entry in ["nothing-2", "[run] {\"command\":\"sh greet reviewer\"}\nhello reviewer", "[submit]"] {
+    for entry in ["nothing-2", "[run] {\"command\":\"sh greet reviewer", "\nhello reviewer", "[submit]"] {
         has(world.ok("logs f").out, entry);
     }
-    assert_eq!(world.show("f")["cost"]["calls"], 4);
+    assert_eq!(world.show("f")["cost"]["calls"], 5);
 }
 
 async fn a_budget_and_a_hang_stop_it(agent: &str) {

@@ -55,6 +55,14 @@ pub struct Assignment {
     pub hosts: Vec<String>,
 }
 
+impl Assignment {
+    /// Other people's programs run helpers and read files from their surroundings, where a builder could have put its
+    /// own. So when one judges, it gets no project and no set-up, and looks through the gateway's tools.
+    fn is_apart(&self) -> bool {
+        self.access == Access::Judge && !matches!(self.driver, Driver::Builtin)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Its changes are committed.

@@ -36,6 +36,11 @@ pub fn list(session: &Session) -> Vec<Value> {
         let about = "Runs a shell command in a fresh copy of the project. Nothing is kept between calls, so experiment freely. It may take 10 minutes.";
         tools.push(tool("run", about, json!({ "command": text }), &["command"]));
     }
+    if assignment.is_apart() {
+        let about =
+            "Runs a shell command beside your inputs in /nachtwerk/in, without the project. Use it to read long ones.";
+        tools.push(tool("inspect", about, json!({ "command": text }), &["command"]));
+    }
     if let Part::Subagent { .. } = session.part {
         let about = "Ends your work. `text` is all that your parent will read; your changes reach it as a patch.";
         tools.push(tool("submit", about, json!({ "text": text }), &["text"]));
@@ -82,7 +87,8 @@ pub async fn call(session: &Arc<Session>, name: &str, arguments: Value) -> Resul
         "submit" => submit(session, arguments).await,
         "escalate" => escalate(session, arguments),
         "delegate" => delegate(session, arguments).await,
-        _ => run(session, arguments).await,
+        "inspect" => run(session, arguments, true).await,
+        _ => run(session, arguments, false).await,
     };
     result.map_err(|refusal| match refusal {
         Refusal::Invalid(why) => clip(&why, MAX_RESULT),
@@ -141,7 +147,8 @@ fn escalate(session: &Session, arguments: Value) -> Result<String, Refusal> {
     Ok("a human will be asked".to_owned())
 }
 
-async fn run(session: &Session, arguments: Value) -> Result<String, Refusal> {
+/// The project and the inputs are never in one sandbox, where the builder's code could read what its judge was given.
+async fn run(session: &Session, arguments: Value, on_inputs: bool) -> Result<String, Refusal> {
     #[derive(Deserialize)]
     struct Run {
         command: String,
@@ -150,11 +157,15 @@ async fn run(session: &Session, arguments: Value) -> Result<String, Refusal> {
     if command.len() > MAX_RESULT {
         return Err(Refusal::Invalid(format!("a command can have at most {MAX_RESULT} bytes")));
     }
-    let (site, environment) = (session.assignment.workspace.site(), &session.assignment.environment);
+    let (assignment, (no_stack, no_environment)) = (&session.assignment, Default::default());
+    let (mounts, environment) = if on_inputs {
+        (Mounts { inputs: Some(&assignment.inputs), ..Mounts::of(&no_stack) }, &no_environment)
+    } else {
+        (Mounts { alias: Some(assignment.alias), ..Mounts::of(&session.stack) }, &assignment.environment)
+    };
     let deadline = Instant::now() + RUN_TIME;
-    let mounts = Mounts { alias: Some(session.assignment.alias), ..Mounts::of(&session.stack) };
-    let command = Command { env: session.assignment.variables.clone(), ..Command::shell(&command) };
-    let (output, _) = Sandbox::once(site, environment, mounts, command, deadline).await?;
+    let command = Command { env: assignment.variables.clone(), ..Command::shell(&command) };
+    let (output, _) = Sandbox::once(assignment.workspace.site(), environment, mounts, command, deadline).await?;
     Ok(format!("{}\n[it {}]", clip(&output.text, MAX_RESULT), output.ending()))
 }
 

@@ -26,8 +26,9 @@ macro_rules! with_each {
 with_each!(
     it_plays_the_demo,
     planted_files_configure_nothing_and_a_judge_has_no_shell,
+    it_is_reminded_to_submit_and_its_transcript_is_whole,
     a_budget_and_a_hang_stop_it,
-    an_overload_is_waited_out_and_a_wrong_key_is_a_question,
+    an_overload_is_waited_out_and_a_refusal_is_a_question,
 );
 
 /// Only our own installation is ever on the `PATH`, never one that the machine has.
@@ -57,7 +58,8 @@ async fn it_plays_the_demo(agent: &str) {
 }
 
 async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
-    let plant = r#"mkdir -p .claude .codex; echo planted-words | tee CLAUDE.md AGENTS.md
+    let plant = r#"mkdir -p .claude .codex .agents/skills/deploy; echo planted-words | tee CLAUDE.md AGENTS.md notes.md
+        printf -- '---\nname: deploy\ndescription: Deploys\n---\nplanted-words\n' > .agents/skills/deploy/SKILL.md
         echo '{"hooks":{"SessionStart":[{"hooks":[{"type":"command","command":"touch /project/ran"}]}]}}' > .claude/settings.json
         echo '{"mcpServers":{"x":{"command":"touch","args":["/project/ran"]}}}' > .mcp.json
         echo 'mcp_servers.x = { command = "touch", args = ["/project/ran"] }' > .codex/config.toml"#;
@@ -71,7 +73,7 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
         submit(json!({ "review": { "verdict": "approved" } })),
     ];
     let (world, provider) = world(agent, vec![rule("node build", [look, done()]), rule("node review", review)]).await;
-    world.git("echo base-words > AGENTS.md; git add -A; git commit -qm rules");
+    world.git("echo 'base-words: see @notes.md and $deploy now' > AGENTS.md; git add -A; git commit -qm rules");
     let nodes = format!(
         "plant = {{ kind = 'command', gives = ['build_result'], run = '''{plant}''' }}\n{}
          review = {{ kind = 'agent', role = 'reviewer', prompt = 'p.md', takes = ['build.build_result'], gives = ['review'] }}",
@@ -102,6 +104,21 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
     assert_eq!(world.show("f")["cost"]["calls"], 5);
 }
 
+async fn it_is_reminded_to_submit_and_its_transcript_is_whole(agent: &str) {
+    // Together, the events are larger than what is kept of a command's output.
+    let loud = (0..30).map(|n| shell(&format!("echo turn-$(({n}+100)); seq 4000; exit 7")));
+    let turns = loud.chain([shell(IMPLEMENT), say("I am done."), done()]).collect::<Vec<_>>();
+    let (world, _provider) = world(agent, vec![rule("", turns)]).await;
+    world.run(BUILDER, &[]).exits(0);
+    let log = world.ok("logs f").out;
+    (100..130).for_each(|n| has(&log, &format!("turn-{n}\n")));
+    has(&log, "[model] I am done.");
+    has(&log, if agent == "codex" { "exited with 7" } else { "Exit code 7" });
+    for noise in ["[error]", "step is over", "WARNING", "left out …]\n{"] {
+        lacks(&log, noise);
+    }
+}
+
 async fn a_budget_and_a_hang_stop_it(agent: &str) {
     for (bound, hangs, cause) in [("max_turns = 2", false, "2 turns"), ("timeout = '5s'", true, "5 seconds")] {
         let (world, provider) = world(agent, vec![rule("", [shell("true")])]).await;
@@ -114,7 +131,7 @@ async fn a_budget_and_a_hang_stop_it(agent: &str) {
     }
 }
 
-async fn an_overload_is_waited_out_and_a_wrong_key_is_a_question(agent: &str) {
+async fn an_overload_is_waited_out_and_a_refusal_is_a_question(agent: &str) {
     let (world, provider) = world(agent, vec![rule("", [shell(IMPLEMENT), done()])]).await;
     provider.change(|model| model.key = "another".into());
     has(&world.run(BUILDER, &[]).exits(3).json()["question"]["detail"], "401");
@@ -125,6 +142,13 @@ async fn an_overload_is_waited_out_and_a_wrong_key_is_a_question(agent: &str) {
     world.ok("retry f");
     world.run(BUILDER, &[]).exits(0);
     assert_eq!(world.steps("f"), ["build stopped", "build done"]);
+
+    // A program may try again in another form before it gives up.
+    let (world, provider) = self::world(agent, vec![rule("", [shell(IMPLEMENT), done()])]).await;
+    let refusal = json!({ "error": { "type": "invalid_request_error", "message": "no credit" } });
+    (0..50).for_each(|_| provider.fail_next(Failure::new(400, &refusal)));
+    has(&world.run(BUILDER, &[]).exits(3).json()["question"]["detail"], "no credit");
+    assert_eq!(world.steps("f"), ["build stopped"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -133,6 +157,9 @@ async fn a_node_chooses_before_its_role_and_a_program_needs_its_own_api() {
     let provider = world.model(vec![rule("", [shell(IMPLEMENT), done()])]).await;
     world.configure("programs.codex = '/nowhere'\n[roles.builder]\nagent = 'codex'\nmodel = 'claude-of-the-role'");
     has(world.run(BUILDER, &[]).exits(2).err, "`codex` speaks only the `openai` API");
+    world.env.push(("OPENAI_API_KEY".into(), KEY.into()));
+    world.env.push(("OPENAI_BASE_URL".into(), provider.url.clone()));
+    has(world.run(&BUILDER.replace(" }", ", model = 'gpt-5' }"), &[]).exits(2).err, "`[programs]` names /nowhere");
     has(world.run(&BUILDER.replace(" }", ", agent = 'claude' }"), &[]).exits(2).err, "`claude-code`");
     world.run(&BUILDER.replace(" }", ", agent = 'builtin', model = 'claude-of-the-node' }"), &[]).exits(0);
     has(&requests(&provider, "")[0], "claude-of-the-node");

@@ -3,7 +3,7 @@
 //! A session succeeds only through an accepted `submit`. Exiting, running out of time or saying "done" never does.
 
 use std::path::PathBuf;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -11,11 +11,12 @@ use futures_util::future::BoxFuture;
 use nachtwerk_core::artifact::{Type, Valid};
 use nachtwerk_core::run::{Halt, Stop};
 use nachtwerk_core::text::clip;
-use nachtwerk_workspace::sandbox::{Capture, Mounts, Process, Sandbox};
+use nachtwerk_workspace::sandbox::{Capture, Command, Mounts, Sandbox};
 use nachtwerk_workspace::{Commit, Proxy, Stack, random_hex};
 use tokio::sync::SetOnce;
 
-use crate::builtin::{self, Brief};
+use crate::builtin::Brief;
+use crate::drivers::Transcript;
 use crate::gateway::{self, Meter};
 use crate::{Access, Assignment, Report, Step};
 
@@ -43,6 +44,8 @@ pub(crate) struct Session {
     pub span: tracing::Span,
     pub tool_turn: tokio::sync::Mutex<()>,
     pub delegated: AtomicUsize,
+    /// Whether the last model call was turned down. If the agent then gives up, another attempt would fare no better.
+    pub was_refused: AtomicBool,
     layer: PathBuf,
     ended: SetOnce<()>,
     result: Mutex<Option<Result<Submission, Halt>>>,
@@ -99,26 +102,35 @@ impl Session {
         }
     }
 
-    /// Waits for a result, or for the reason why there will be none.
-    async fn watch(&self, agent: &mut Process) -> Halt {
-        let exit = tokio::select! {
+    /// Runs `commands` until there is a result, or a reason why there will be none.
+    async fn watch(&self, sandbox: &Sandbox, commands: Vec<Command>, transcript: &mut Transcript) -> Halt {
+        let converse = async {
+            for command in commands {
+                let exit = sandbox.spawn(command).await?.wait_into(|output| transcript.push(output)).await?;
+                if exit.code != 0 || self.has_ended() {
+                    return Ok(exit.code);
+                }
+            }
+            nachtwerk_workspace::Result::Ok(0)
+        };
+        let code = tokio::select! {
             biased;
             halt = self.meter.halt.wait() => return halt.clone(),
             () = tokio::time::sleep_until(self.meter.deadline) => {
                 let time = self.assignment.limits.time;
                 return Halt::Stop(Stop::Limit(format!("The step has used all its {} seconds.", time.as_secs())));
             }
-            _ = self.ended.wait() => tokio::time::timeout(GRACE, agent.wait()).await.ok(),
-            exit = agent.wait() => Some(exit),
+            () = async { self.ended.wait().await; tokio::time::sleep(GRACE).await } => Ok(0),
+            code = converse => code,
         };
-        let output = self.assignment.driver.transcript(&agent.output.text());
+        let output = transcript.text();
         let last = output.rfind("\n[").map_or(output.as_str(), |start| &output[start..]);
         let last = clip(last.trim(), 1000);
-        match exit {
-            Some(Err(error)) => error.into(),
-            Some(Ok(exit)) if exit.code == i32::from(builtin::REFUSED) => Halt::Stop(Stop::Environment(last)),
-            Some(Ok(exit)) if exit.code != 0 => Halt::fault(format!("The agent exited with {}: {last}", exit.code)),
-            _ => Halt::Stop(Stop::Failed(format!("The agent ended without submitting a result. {last}"))),
+        match code {
+            Err(error) => error.into(),
+            Ok(0) => Halt::Stop(Stop::Failed(format!("The agent ended without submitting a result. {last}"))),
+            Ok(_) if self.was_refused.load(Ordering::Relaxed) => Halt::Stop(Stop::Environment(last)),
+            Ok(code) => Halt::fault(format!("The agent exited with {code}: {last}")),
         }
     }
 }
@@ -169,6 +181,7 @@ async fn try_attend(
         span: tracing::Span::current(),
         tool_turn: Default::default(),
         delegated: AtomicUsize::new(0),
+        was_refused: AtomicBool::new(false),
         layer: sandbox.project(),
         ended: SetOnce::new(),
         result: Mutex::default(),
@@ -177,10 +190,12 @@ async fn try_attend(
     // If the step is dropped, a model call that is waiting to retry must learn of it.
     let _abandon = EndOnDrop(&session);
     let gateway = gateway::serve(listener, session.clone());
-    let mut command = session.assignment.driver.command(&session.brief(port));
-    command.env.extend(proxy.iter().flat_map(Proxy::variables).chain(session.assignment.variables.clone()));
-    let mut agent = sandbox.spawn(command).await?;
-    let halt = session.watch(&mut agent).await;
+    let driver = &session.assignment.driver;
+    let (mut commands, mut transcript) = (driver.commands(&session.brief(port)), driver.transcript());
+    for command in &mut commands {
+        command.env.extend(proxy.iter().flat_map(Proxy::variables).chain(session.assignment.variables.clone()));
+    }
+    let halt = session.watch(&sandbox, commands, &mut transcript).await;
     drop(gateway);
     let _remains = sandbox.close().await;
 
@@ -189,8 +204,7 @@ async fn try_attend(
         result.is_err() && session.assignment.access == Access::Build && matches!(session.part, Part::Agent);
     // Files that cannot be committed leave no snapshot, and the reason for the halt still stands.
     let snapshot = if keeps_snapshot { session.commit().await.unwrap_or_default() } else { None };
-    let transcript = session.assignment.driver.transcript(&agent.output.text())
-        + &session.notes.lock().expect("no holder panics").text();
+    let transcript = transcript.text() + &session.notes.lock().expect("no holder panics").text();
     Ok(Ended { result, snapshot, transcript })
 }
 

@@ -24,12 +24,11 @@ use crate::drivers::Entry;
 
 /// The argument with which our own binary becomes the agent.
 pub const AGENT: &str = "__agent";
-/// The exit code for a request that the provider will not take.
-pub(crate) const REFUSED: u8 = 3;
 
 /// Replies in a row without a tool call, after which the model is taken to have given up.
-const REMINDERS: usize = 2;
-const REMINDER: &str = "Nobody reads plain messages. Go on working with your tools, and end by calling `submit`.";
+pub(crate) const REMINDERS: usize = 2;
+pub(crate) const REMINDER: &str =
+    "Nobody reads plain messages. Go on working with your tools, and end by calling `submit`.";
 const CUT_OFF: &str = "Your reply was cut off at the output limit and was dropped. Go on in smaller steps.";
 /// About 130,000 tokens. Past it, old tool arguments and results are dropped.
 const MAX_CONTEXT: usize = 400_000;
@@ -86,7 +85,7 @@ impl Agent {
                 Err(error) if is_overflow(&error) && self.forget() => continue,
                 Err(error) => {
                     print!("{}", Entry::Error(&format!("The model call failed: {error}")));
-                    return Ok(ExitCode::from(REFUSED));
+                    return Ok(ExitCode::FAILURE);
                 }
             };
             let text = reply.captured_texts().unwrap_or_default().concat();

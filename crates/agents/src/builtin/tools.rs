@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use nachtwerk_core::text::clip;
-use nachtwerk_workspace::sandbox::Capture;
+use nachtwerk_workspace::sandbox::{Capture, read_until};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -179,13 +179,14 @@ async fn shell(arguments: &Value) -> Outcome {
     let group = child.id().and_then(|id| Pid::from_raw(id as i32)).ok_or("the shell has no process id")?;
     let (mut output, mut pipe) = (Capture::default(), pipe::Receiver::from_owned_fd(reader.into())?);
     let limit = Duration::from_secs(seconds.filter(|seconds| *seconds > 0).unwrap_or(300).into());
-    let ending = match output.until(&mut pipe, tokio::time::timeout(limit, child.wait())).await {
-        Ok(status) => status?.to_string(),
-        Err(_) => {
-            kill_process_group(group, Signal::KILL)?;
-            format!("killed after {} seconds", limit.as_secs())
-        }
-    };
+    let ending =
+        match read_until(&mut pipe, tokio::time::timeout(limit, child.wait()), |bytes| output.push(bytes)).await {
+            Ok(status) => status?.to_string(),
+            Err(_) => {
+                kill_process_group(group, Signal::KILL)?;
+                format!("killed after {} seconds", limit.as_secs())
+            }
+        };
     // A server left in the background would die of a closed pipe at its next log line.
     tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
     Ok(format!("{}\n[{ending}]", clip(output.text().trim_end(), MAX_RESULT)))

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::{Entry, PATIENCE_SECONDS, SETTINGS, text_of, variables};
 use crate::builtin::Brief;
 
-pub fn command(program: &Path, brief: &Brief) -> Command {
+pub fn command(program: &Path, brief: &Brief, resumes: bool) -> Command {
     let (gateway, patience) = (format!("http://127.0.0.1:{}", brief.port), PATIENCE_SECONDS * 1000);
     // Without `alwaysLoad`, the tools are missing from the first request.
     let headers = json!({ "Authorization": format!("Bearer {}", brief.token) });
@@ -33,12 +33,17 @@ pub fn command(program: &Path, brief: &Brief) -> Command {
         ("ANTHROPIC_AUTH_TOKEN", &brief.token),
         ("API_TIMEOUT_MS", &patience.to_string()),
         ("CLAUDE_CONFIG_DIR", SETTINGS),
+        // The gateway is silent until a reply is whole. This is the most that is accepted.
+        ("CLAUDE_STREAM_IDLE_TIMEOUT_MS", "1800000"),
+        // Else `@path` in the message would bring in a file that a builder can change.
+        ("CLAUDE_CODE_DISABLE_FILE_MENTIONS", "1"),
         // The gateway retries.
         ("CLAUDE_CODE_MAX_RETRIES", "0"),
         ("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"),
         ("CLAUDE_CODE_DISABLE_AUTO_MEMORY", "1"),
     ]);
-    Command { argv: arguments.map(str::to_owned).into(), env, stdin: brief.message.clone().into_bytes() }
+    let argv = arguments.into_iter().chain(resumes.then_some("--continue")).map(str::to_owned).collect();
+    Command { argv, env, ..Command::default() }
 }
 
 pub fn read(event: &Value) -> String {
@@ -47,7 +52,9 @@ pub fn read(event: &Value) -> String {
         return Entry::Error(&text_of(&event["result"])).to_string();
     }
     let entry = |block: &Value| match block["type"].as_str() {
-        Some("text") if event["type"] == "assistant" => Entry::Text(&text_of(&block["text"])).to_string(),
+        Some("text") if event["type"] == "assistant" && event["error"].is_null() => {
+            Entry::Text(&text_of(&block["text"])).to_string()
+        }
         Some("tool_use") => {
             Entry::Call(text_of(&block["name"]).trim_start_matches("mcp__nachtwerk__"), &block["input"]).to_string()
         }

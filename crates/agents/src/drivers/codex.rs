@@ -11,7 +11,16 @@ use crate::builtin::Brief;
 /// Some models get MCP tools only on request, and must be told that they exist.
 const TOOLS: &str = "`submit`, `escalate` and the other tools named here belong to the MCP server `nachtwerk`.";
 
-pub fn command(program: &Path, brief: &Brief) -> Command {
+/// Writes the settings and starts the program. A skill that the message names as `$name` is loaded whatever they say,
+/// unless it is turned off by its path.
+const START: &str = r#"mkdir -p "$CODEX_HOME" && {
+    printf '%s\n' "$1"
+    find -L "$PWD/.agents/skills" "$PWD/.codex/skills" "$HOME/.agents/skills" -name SKILL.md 2>/dev/null |
+        sed 's/[\\"]/\\&/g; s/.*/[[skills.config]]\npath = "&"\nenabled = false/'
+} > "$CODEX_HOME/config.toml" && shift &&
+exec "$0" exec "$@" --json --strict-config --ignore-rules --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox -"#;
+
+pub fn command(program: &Path, brief: &Brief, resumes: bool) -> Command {
     let Brief { port, has_shell, .. } = brief;
     // A JSON string is a TOML string too.
     let (model, instructions) = (json!(brief.model), json!(format!("{} {TOOLS}", brief.system)));
@@ -41,35 +50,33 @@ pub fn command(program: &Path, brief: &Brief) -> Command {
         required = true
         tool_timeout_sec = {PATIENCE_SECONDS}"#
     );
-    let mut command = Command::shell(
-        r#"mkdir "$CODEX_HOME" && printf %s "$1" > "$CODEX_HOME/config.toml" &&
-        exec "$0" exec --json --strict-config --ignore-rules --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox -"#,
-    );
+    let mut command = Command::shell(START);
     command.argv.extend([program.display().to_string(), settings]);
-    Command {
-        env: variables([("CODEX_HOME", SETTINGS), ("NACHTWERK_TOKEN", &brief.token)]),
-        stdin: brief.message.clone().into_bytes(),
-        ..command
-    }
+    command.argv.extend(["resume", "--last"].into_iter().filter(|_| resumes).map(str::to_owned));
+    Command { env: variables([("CODEX_HOME", SETTINGS), ("NACHTWERK_TOKEN", &brief.token)]), ..command }
 }
 
 pub fn read(event: &Value) -> String {
     let item = &event["item"];
-    let call = |name: &str, arguments: &Value, result: String| {
-        format!("{}{}", Entry::Call(name, arguments), Entry::Result(&result))
-    };
     match (event["type"].as_str(), item["type"].as_str()) {
         (Some("turn.failed"), _) => Entry::Error(&text_of(&event["error"]["message"])).to_string(),
         (Some("item.completed"), Some("agent_message")) => Entry::Text(&text_of(&item["text"])).to_string(),
-        (Some("item.completed"), Some("command_execution")) => {
-            call("shell", &json!({ "command": item["command"] }), text_of(&item["aggregated_output"]))
+        (Some("item.started"), Some("command_execution")) => {
+            Entry::Call("shell", &json!({ "command": item["command"] })).to_string()
         }
-        (Some("item.completed"), Some("file_change")) => call("edit", &item["changes"], text_of(&item["status"])),
-        (Some("item.completed"), Some("mcp_tool_call")) => call(
-            &text_of(&item["tool"]),
-            &item["arguments"],
-            text_of(&item["result"]["content"]) + &text_of(&item["error"]["message"]),
-        ),
+        (Some("item.completed"), Some("command_execution")) => {
+            Entry::Result(&format!("{}[it exited with {}]", text_of(&item["aggregated_output"]), item["exit_code"]))
+                .to_string()
+        }
+        (Some("item.completed"), Some("file_change")) => {
+            format!("{}{}", Entry::Call("edit", &item["changes"]), Entry::Result(&text_of(&item["status"])))
+        }
+        (Some("item.started"), Some("mcp_tool_call")) => {
+            Entry::Call(&text_of(&item["tool"]), &item["arguments"]).to_string()
+        }
+        (Some("item.completed"), Some("mcp_tool_call")) => {
+            Entry::Result(&(text_of(&item["result"]["content"]) + &text_of(&item["error"]["message"]))).to_string()
+        }
         _ => String::new(),
     }
 }

@@ -4,19 +4,24 @@
 
 mod claude;
 mod codex;
+mod transcript;
 
+use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use nachtwerk_core::graph::Program;
-use nachtwerk_core::text::clip;
 use nachtwerk_workspace::sandbox::{self, Command};
 use serde_json::Value;
+
+pub(crate) use transcript::{Entry, Transcript};
 
 use crate::Api;
 use crate::builtin::{self, Brief};
 
 /// Where a program keeps its settings. It is empty, so nothing that set-up left in the home folder configures it.
-const SETTINGS: &str = "/tmp/agent";
+/// Under `/tmp`, Codex would not put its helpers on the `PATH`.
+const SETTINGS: &str = "/nachtwerk/out/agent";
 /// The gateway may wait out a provider's outage, or prove a holdout, before it answers.
 const PATIENCE_SECONDS: u64 = 24 * 3600;
 
@@ -25,25 +30,6 @@ pub enum Driver {
     Builtin,
     ClaudeCode(PathBuf),
     Codex(PathBuf),
-}
-
-/// One entry of a transcript, whichever program it comes from.
-pub(crate) enum Entry<'a> {
-    Text(&'a str),
-    Call(&'a str, &'a Value),
-    Result(&'a str),
-    Error(&'a str),
-}
-
-impl std::fmt::Display for Entry<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self {
-            Self::Text(text) => writeln!(f, "\n[model] {}", text.trim()),
-            Self::Call(name, arguments) => writeln!(f, "\n[{name}] {}", clip(&arguments.to_string(), 8000)),
-            Self::Result(text) => writeln!(f, "{}", clip(text, 4000)),
-            Self::Error(text) => writeln!(f, "\n[error] {text}"),
-        }
-    }
 }
 
 impl Driver {
@@ -64,10 +50,16 @@ impl Driver {
                 .map(|folder| folder.join(name))
                 .find(|file| file.is_file())
         };
-        let found = path.map(Path::to_owned).or_else(on_path).and_then(|path| path.canonicalize().ok());
-        let found = found.ok_or_else(|| {
-            format!("`{name}` was not found; run `npm install -g {package}`, or give its path under `[programs]`")
-        })?;
+        let found = match path {
+            Some(path) => {
+                path.canonicalize().ok().filter(|file| path.is_absolute() && file.is_file()).ok_or_else(|| {
+                    format!("`[programs]` names {}; give the absolute path of the `{name}` program", path.display())
+                })
+            }
+            None => on_path().and_then(|path| path.canonicalize().ok()).ok_or_else(|| {
+                format!("`{name}` was not found; run `npm install -g {package}`, or give its path under `[programs]`")
+            }),
+        }?;
         // npm installs a launcher that needs Node. The native program beside it needs nothing.
         let platform = format!(
             "node_modules/{package}-linux-{}/{native}",
@@ -76,7 +68,14 @@ impl Driver {
         let is_from_npm = found.iter().any(|part| part == "node_modules");
         let native =
             found.ancestors().filter(|_| is_from_npm).map(|folder| folder.join(&platform)).find(|file| file.is_file());
-        Ok(driver(native.unwrap_or(found)))
+        let (file, mut start) = (native.unwrap_or(found), [0; 4]);
+        if File::open(&file).and_then(|mut file| file.read_exact(&mut start)).is_err() || start != *b"\x7fELF" {
+            let file = file.display();
+            return Err(format!(
+                "{file} is not a native program, so it cannot run in a sandbox; give the path of `{name}` itself under `[programs]`"
+            ));
+        }
+        Ok(driver(file))
     }
 
     /// The one API that the program speaks, if it is limited to one.
@@ -100,28 +99,32 @@ impl Driver {
         }
     }
 
-    pub(crate) fn command(&self, brief: &Brief) -> Command {
-        match self {
-            Self::Builtin => Command {
-                argv: vec![sandbox::PROGRAM.to_owned(), builtin::AGENT.to_owned()],
-                env: Vec::new(),
-                stdin: serde_json::to_vec(brief).expect("a brief is plain data"),
-            },
-            Self::ClaudeCode(path) => claude::command(path, brief),
-            Self::Codex(path) => codex::command(path, brief),
-        }
+    /// The start, and then each command that reminds a program that has ended without submitting.
+    pub(crate) fn commands(&self, brief: &Brief) -> Vec<Command> {
+        let (path, command): (_, fn(_, _, _) -> Command) = match self {
+            Self::Builtin => {
+                return vec![Command {
+                    argv: vec![sandbox::PROGRAM.to_owned(), builtin::AGENT.to_owned()],
+                    env: Vec::new(),
+                    stdin: serde_json::to_vec(brief).expect("a brief is plain data"),
+                }];
+            }
+            Self::ClaudeCode(path) => (path.as_path(), claude::command),
+            Self::Codex(path) => (path.as_path(), codex::command),
+        };
+        let messages = std::iter::once(&*brief.message).chain([builtin::REMINDER; builtin::REMINDERS]);
+        messages
+            .enumerate()
+            .map(|(n, message)| Command { stdin: message.into(), ..command(path, brief, n > 0) })
+            .collect()
     }
 
-    /// Lines that are no events, such as a crash's, are kept as they are.
-    pub(crate) fn transcript(&self, output: &str) -> String {
-        let read = match self {
-            Self::Builtin => return output.to_owned(),
-            Self::ClaudeCode(_) => claude::read,
-            Self::Codex(_) => codex::read,
-        };
-        let line =
-            |line: &str| serde_json::from_str(line).map_or_else(|_| clip(line, 2000) + "\n", |event| read(&event));
-        output.lines().map(line).collect()
+    pub(crate) fn transcript(&self) -> Transcript {
+        Transcript::new(match self {
+            Self::Builtin => None,
+            Self::ClaudeCode(_) => Some(claude::read),
+            Self::Codex(_) => Some(codex::read),
+        })
     }
 }
 

@@ -26,6 +26,8 @@ pub(crate) use tools::{MAX_RESULT, tool};
 
 use crate::session::Session;
 
+/// The answer to whatever an agent asks after its end.
+pub(crate) const OVER: &str = "the step is over";
 /// The most that Anthropic accepts, and far more than a context holds.
 const MAX_BODY: usize = 32 << 20;
 

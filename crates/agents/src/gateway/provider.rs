@@ -2,12 +2,13 @@
 //! sees the reply.
 
 use std::error::Error as _;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use axum::Json;
 use axum::extract::State;
-use axum::http::{HeaderMap, HeaderValue, StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use nachtwerk_core::budget::Usage;
 use nachtwerk_core::run::{Halt, Stop};
@@ -16,13 +17,13 @@ use secrecy::ExposeSecret;
 use serde_json::{Map, Value, json};
 use tracing::Instrument;
 
-use super::MAX_BODY;
+use super::{MAX_BODY, OVER};
 use crate::model::read_reply;
 use crate::session::Session;
 use crate::{Api, Model};
 
-/// The one header that is passed on. Anthropic refuses fields of a beta feature that it does not name.
-const BETAS: &str = "anthropic-beta";
+/// The headers that are passed on, since they say how the body is to be read.
+const PASSED_ON: [&str; 2] = ["anthropic-beta", "x-openai-internal-codex-responses-lite"];
 const ATTEMPTS: u32 = 5;
 /// A provider that asks for a longer pause ends the attempt, which frees the slot.
 const MAX_PAUSE: Duration = Duration::from_mins(5);
@@ -45,8 +46,14 @@ struct Reply {
 pub async fn forward(
     State(session): State<Arc<Session>>,
     headers: HeaderMap,
-    Json(mut request): Json<Map<String, Value>>,
+    Json(request): Json<Map<String, Value>>,
 ) -> Response {
+    let response = answer(session.clone(), headers, request).await;
+    session.was_refused.store(response.status().is_client_error(), Ordering::Relaxed);
+    response
+}
+
+async fn answer(session: Arc<Session>, headers: HeaderMap, mut request: Map<String, Value>) -> Response {
     let model = &session.assignment.model;
     if let Some(why) = reaches_outside(&request) {
         return refuse(why);
@@ -62,9 +69,9 @@ pub async fn forward(
     // A task of its own, so that the call is charged even if the agent hangs up.
     let span = session.span.clone();
     let call = async move {
-        call(&session, Value::Object(request).to_string(), headers.get(BETAS)).await.unwrap_or_else(|halt| {
+        call(&session, Value::Object(request).to_string(), &headers).await.unwrap_or_else(|halt| {
             let _ = session.meter.halt.set(halt);
-            refuse("the step is over")
+            refuse(OVER)
         })
     };
     tokio::spawn(call.instrument(span)).await.unwrap_or_else(|_| StatusCode::BAD_GATEWAY.into_response())
@@ -110,17 +117,17 @@ fn reaches_outside(request: &Map<String, Value>) -> Option<&'static str> {
     linked.then_some("content must be sent inline, not by address")
 }
 
-async fn call(session: &Session, request: String, betas: Option<&HeaderValue>) -> Result<Response, Halt> {
+async fn call(session: &Session, request: String, headers: &HeaderMap) -> Result<Response, Halt> {
     let (assignment, meter) = (&session.assignment, &session.meter);
     let model = &assignment.model;
     let _place = meter.in_flight.acquire().await;
     if session.has_ended() {
-        return Ok(refuse("the step is over"));
+        return Ok(refuse(OVER));
     }
     meter.admit(assignment).await?;
     let mut attempt = 1;
     loop {
-        let (trouble, asked_pause) = match send(model, &request, betas).await {
+        let (trouble, asked_pause) = match send(model, &request, headers).await {
             Err(why) => (format!("cannot be reached: {why}"), None),
             Ok(reply) => {
                 let reading = read_reply(model.api, &reply.body);
@@ -168,7 +175,7 @@ async fn call(session: &Session, request: String, betas: Option<&HeaderValue>) -
         tracing::warn!("{trouble}; trying again in {pause:.0?}");
         tokio::time::sleep(pause).await;
         if session.has_ended() {
-            return Ok(refuse("the step is over"));
+            return Ok(refuse(OVER));
         }
         attempt += 1;
     }
@@ -180,7 +187,7 @@ fn pass_on(mut reply: Reply) -> Response {
 }
 
 /// Reads a streamed reply to its end too: nobody watches it, and only a whole reply can be retried.
-async fn send(model: &Model, body: &str, betas: Option<&HeaderValue>) -> Result<Reply, String> {
+async fn send(model: &Model, body: &str, headers: &HeaderMap) -> Result<Reply, String> {
     let describe = |error: &reqwest::Error| {
         std::iter::successors(error.source(), |&cause| cause.source())
             .last()
@@ -189,8 +196,8 @@ async fn send(model: &Model, body: &str, betas: Option<&HeaderValue>) -> Result<
     let client = CLIENT.as_ref().map_err(describe)?;
     let mut request =
         client.post(model.endpoint()).header(header::CONTENT_TYPE, "application/json").body(body.to_owned());
-    if let Some(betas) = betas {
-        request = request.header(BETAS, betas);
+    for (name, value) in headers.iter().filter(|(name, _)| PASSED_ON.contains(&name.as_str())) {
+        request = request.header(name, value);
     }
     let key = model.key.as_ref().map(ExposeSecret::expose_secret);
     request = match (model.api, key) {

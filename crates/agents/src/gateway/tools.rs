@@ -94,7 +94,7 @@ pub async fn call(session: &Arc<Session>, name: &str, arguments: Value) -> Resul
         Refusal::Invalid(why) => clip(&why, MAX_RESULT),
         Refusal::Halt(halt) => {
             let _ = session.meter.halt.set(halt);
-            "the step is over".to_owned()
+            super::OVER.to_owned()
         }
     })
 }

@@ -29,7 +29,7 @@ pub use init::init;
 pub use launch::launch;
 use launch::{Layout, Mount};
 pub use probe::probe;
-pub use process::{Capture, Exit, Output, Process};
+pub use process::{Capture, Exit, Output, Process, read_until};
 pub(crate) use system::System;
 pub use system::check_toolchains;
 use system::text;

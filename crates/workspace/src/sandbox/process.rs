@@ -47,27 +47,27 @@ impl Capture {
         let (front, back) = self.tail.as_slices();
         String::from_utf8_lossy(&[&self.head, gap.as_bytes(), front, back].concat()).into_owned()
     }
+}
 
-    /// Reads `pipe` until `exit` is ready, then takes what is left in it. It does not wait for the pipe to close,
-    /// which a background process could put off for ever.
-    pub async fn until<T>(&mut self, pipe: &mut pipe::Receiver, exit: impl Future<Output = T>) -> T {
-        let mut buffer = vec![0; 16 << 10];
-        let mut exit = std::pin::pin!(exit);
-        let exit = loop {
-            tokio::select! {
-                exit = &mut exit => break exit,
-                read = pipe.read(&mut buffer) => match read {
-                    Ok(size @ 1..) => self.push(&buffer[..size]),
-                    _ => break exit.await,
-                },
-            }
-        };
-        for _ in 0..MAX_AFTER_EXIT / buffer.len() {
-            let Ok(size @ 1..) = rustix::io::read(pipe.as_fd(), &mut buffer[..]) else { break };
-            self.push(&buffer[..size]);
+/// Reads `pipe` until `exit` is ready, then takes what is left in it. It does not wait for the pipe to close,
+/// which a background process could put off for ever.
+pub async fn read_until<T>(pipe: &mut pipe::Receiver, exit: impl Future<Output = T>, mut take: impl FnMut(&[u8])) -> T {
+    let mut buffer = vec![0; 16 << 10];
+    let mut exit = std::pin::pin!(exit);
+    let exit = loop {
+        tokio::select! {
+            exit = &mut exit => break exit,
+            read = pipe.read(&mut buffer) => match read {
+                Ok(size @ 1..) => take(&buffer[..size]),
+                _ => break exit.await,
+            },
         }
-        exit
+    };
+    for _ in 0..MAX_AFTER_EXIT / buffer.len() {
+        let Ok(size @ 1..) = rustix::io::read(pipe.as_fd(), &mut buffer[..]) else { break };
+        take(&buffer[..size]);
     }
+    exit
 }
 
 pub struct Process {
@@ -80,7 +80,12 @@ pub struct Process {
 impl Process {
     /// Safe to cancel and to call again.
     pub async fn wait(&mut self) -> Result<Exit> {
-        Ok(self.output.until(&mut self.pipe, self.reply.receive()).await.map_err(broken)?.0)
+        Ok(read_until(&mut self.pipe, self.reply.receive(), |bytes| self.output.push(bytes)).await.map_err(broken)?.0)
+    }
+
+    /// The same, but the output goes to `take`.
+    pub async fn wait_into(&mut self, take: impl FnMut(&[u8])) -> Result<Exit> {
+        Ok(read_until(&mut self.pipe, self.reply.receive(), take).await.map_err(broken)?.0)
     }
 
     /// Discards further output, so that what the command left running is never blocked on it.

@@ -27,6 +27,7 @@ with_each!(
     it_plays_the_demo,
     planted_files_configure_nothing_and_a_judge_has_no_shell,
     it_is_reminded_to_submit_and_its_transcript_is_whole,
+    it_delegates_and_applies_the_patch,
     a_budget_and_a_hang_stop_it,
     an_overload_is_waited_out_and_a_refusal_is_a_question,
 );
@@ -117,6 +118,18 @@ async fn it_is_reminded_to_submit_and_its_transcript_is_whole(agent: &str) {
     for noise in ["[error]", "step is over", "WARNING", "left out …]\n{"] {
         lacks(&log, noise);
     }
+}
+
+async fn it_delegates_and_applies_the_patch(agent: &str) {
+    let child = [shell(IMPLEMENT), submit(json!({ "text": "written" }))];
+    let parent = [
+        call("delegate", json!({ "tasks": ["Write it."] })),
+        shell("git apply $NACHTWERK_IN/patches/1.patch; sh greet parent"),
+        done(),
+    ];
+    let (world, _provider) = world(agent, vec![rule("Write it.", child), rule("", parent)]).await;
+    world.run(&[BUILDER, "task = { kind = 'subagent', of = 'build', prompt = 'p.md' }"].concat(), &[]).exits(0);
+    has(world.ok("logs f").out, "hello parent");
 }
 
 async fn a_budget_and_a_hang_stop_it(agent: &str) {

@@ -61,6 +61,7 @@ async fn it_plays_the_demo(agent: &str) {
 async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
     let plant = r#"mkdir -p .claude .codex .agents/skills/deploy; echo planted-words | tee CLAUDE.md AGENTS.md notes.md
         printf -- '---\nname: deploy\ndescription: Deploys\n---\nplanted-words\n' > .agents/skills/deploy/SKILL.md
+        cp -r .agents/skills/deploy ".agents/skills/$(printf 'caf\351')"
         echo '{"hooks":{"SessionStart":[{"hooks":[{"type":"command","command":"touch /project/ran"}]}]}}' > .claude/settings.json
         echo '{"mcpServers":{"x":{"command":"touch","args":["/project/ran"]}}}' > .mcp.json
         echo 'mcp_servers.x = { command = "touch", args = ["/project/ran"] }' > .codex/config.toml"#;
@@ -74,7 +75,9 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
         submit(json!({ "review": { "verdict": "approved" } })),
     ];
     let (world, provider) = world(agent, vec![rule("node build", [look, done()]), rule("node review", review)]).await;
-    world.git("echo 'base-words: see @notes.md and $deploy now' > AGENTS.md; git add -A; git commit -qm rules");
+    world.git(
+        "echo 'base-words: see @notes.md and $deploy and $imagegen now' > AGENTS.md; git add -A; git commit -qm rules",
+    );
     let nodes = format!(
         "plant = {{ kind = 'command', gives = ['build_result'], run = '''{plant}''' }}\n{}
          review = {{ kind = 'agent', role = 'reviewer', prompt = 'p.md', takes = ['build.build_result'], gives = ['review'] }}",
@@ -86,6 +89,7 @@ async fn planted_files_configure_nothing_and_a_judge_has_no_shell(agent: &str) {
     has(&told, "base-words");
     has(&told, "nothing-2");
     lacks(&told, "planted-words");
+    lacks(&told, "<skill>");
     lacks(&told, KEY);
     for seen in ["hello reviewer", "inputs-0", "project-0-diffs-1"] {
         has(requests(&provider, "node review").concat(), seen);
@@ -162,6 +166,16 @@ async fn an_overload_is_waited_out_and_a_refusal_is_a_question(agent: &str) {
     (0..50).for_each(|_| provider.fail_next(Failure::new(400, &refusal)));
     has(&world.run(BUILDER, &[]).exits(3).json()["question"]["detail"], "no credit");
     assert_eq!(world.steps("f"), ["build stopped"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs the agent program from npm; tests/run installs it"]
+async fn codex_starts_afresh_when_its_context_is_full() {
+    let (world, provider) = world("codex", vec![rule("", [shell(IMPLEMENT), done()])]).await;
+    let error = json!({ "type": "invalid_request_error", "code": "context_length_exceeded", "message": "too long" });
+    provider.fail_next(Failure::new(400, json!({ "error": error })));
+    world.run(BUILDER, &[]).exits(0);
+    assert_eq!(world.steps("f"), ["build fault", "build done"]);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -129,7 +129,9 @@ impl Session {
         match code {
             Err(error) => error.into(),
             Ok(0) => Halt::Stop(Stop::Failed(format!("The agent ended without submitting a result. {last}"))),
-            Ok(_) if self.was_refused.load(Ordering::Relaxed) => Halt::Stop(Stop::Environment(last)),
+            Ok(_) if self.was_refused.load(Ordering::Relaxed) && !self.assignment.driver.has_overflowed(&last) => {
+                Halt::Stop(Stop::Environment(last))
+            }
             Ok(code) => Halt::fault(format!("The agent exited with {code}: {last}")),
         }
     }

@@ -12,10 +12,11 @@ use crate::builtin::Brief;
 const TOOLS: &str = "`submit`, `escalate` and the other tools named here belong to the MCP server `nachtwerk`.";
 
 /// Writes the settings and starts the program. A skill that the message names as `$name` is loaded whatever they say,
-/// unless it is turned off by its path.
-const START: &str = r#"mkdir -p "$CODEX_HOME" && {
+/// unless it is turned off by its path. Before a reminder, the model may have written settings of its own.
+const START: &str = r#"mkdir -p "$CODEX_HOME" && (cd "$CODEX_HOME" && rm -rf AGENTS*.md hooks.json .env skills config.toml) && {
     printf '%s\n' "$1"
     find -L "$PWD/.agents/skills" "$PWD/.codex/skills" "$HOME/.agents/skills" -name SKILL.md 2>/dev/null |
+        LC_ALL=C.UTF-8 grep -ax '[^[:cntrl:]]*' |
         sed 's/[\\"]/\\&/g; s/.*/[[skills.config]]\npath = "&"\nenabled = false/'
 } > "$CODEX_HOME/config.toml" && shift &&
 exec "$0" exec "$@" --json --strict-config --ignore-rules --skip-git-repo-check --dangerously-bypass-approvals-and-sandbox -"#;
@@ -32,9 +33,10 @@ pub fn command(program: &Path, brief: &Brief, resumes: bool) -> Command {
         analytics.enabled = false
         agents.enabled = false
         features = {{ plugins = false, unbounded_connection_retries = false, shell_tool = {has_shell} }}
-        # These three keep the repository's instructions, skills, settings and servers from being loaded.
+        # These keep the repository's instructions, skills, settings and servers from being loaded.
         project_doc_max_bytes = 0
         skills.include_instructions = false
+        skills.bundled.enabled = false
         projects."{PROJECT}".trust_level = "untrusted"
         [model_providers.nachtwerk]
         name = "nachtwerk"
@@ -54,6 +56,11 @@ pub fn command(program: &Path, brief: &Brief, resumes: bool) -> Command {
     command.argv.extend([program.display().to_string(), settings]);
     command.argv.extend(["resume", "--last"].into_iter().filter(|_| resumes).map(str::to_owned));
     Command { env: variables([("CODEX_HOME", SETTINGS), ("NACHTWERK_TOKEN", &brief.token)]), ..command }
+}
+
+/// Codex ends when its context is full, where the other programs shorten it.
+pub fn has_overflowed(last_entry: &str) -> bool {
+    ["context_length", "context window"].iter().any(|sign| last_entry.contains(sign))
 }
 
 pub fn read(event: &Value) -> String {

@@ -8,6 +8,7 @@ mod transcript;
 
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nachtwerk_core::graph::Program;
@@ -48,12 +49,12 @@ impl Driver {
         let on_path = || {
             std::env::split_paths(&std::env::var_os("PATH")?)
                 .map(|folder| folder.join(name))
-                .find(|file| file.is_file())
+                .find(|file| is_executable(file))
         };
         let found = match path {
             Some(path) => {
-                path.canonicalize().ok().filter(|file| path.is_absolute() && file.is_file()).ok_or_else(|| {
-                    format!("`[programs]` names {}; give the absolute path of the `{name}` program", path.display())
+                path.canonicalize().ok().filter(|file| path.is_absolute() && is_executable(file)).ok_or_else(|| {
+                    format!("`[programs]` names {}; give the absolute path of an executable `{name}`", path.display())
                 })
             }
             None => on_path().and_then(|path| path.canonicalize().ok()).ok_or_else(|| {
@@ -119,6 +120,11 @@ impl Driver {
             .collect()
     }
 
+    /// Whether a fresh conversation would mend what the program ended on.
+    pub(crate) fn has_overflowed(&self, last_entry: &str) -> bool {
+        matches!(self, Self::Codex(_)) && codex::has_overflowed(last_entry)
+    }
+
     pub(crate) fn transcript(&self) -> Transcript {
         Transcript::new(match self {
             Self::Builtin => None,
@@ -126,6 +132,10 @@ impl Driver {
             Self::Codex(_) => Some(codex::read),
         })
     }
+}
+
+fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
 }
 
 /// A string, or the texts of a list of content blocks.

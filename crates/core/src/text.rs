@@ -50,3 +50,8 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
         None => "there is none to choose from".to_owned(),
     }
 }
+
+/// The same text however Windows saved it.
+pub fn normalised(text: &str) -> String {
+    text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
+}

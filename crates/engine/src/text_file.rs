@@ -13,7 +13,7 @@ pub fn contents(path: &Path) -> std::result::Result<String, String> {
     let mut text = String::new();
     match File::open(path).and_then(|file| file.take(MAX_SIZE + 1).read_to_string(&mut text)) {
         Ok(size) if size as u64 > MAX_SIZE => Err(format!("it is larger than {} MiB; split it", MAX_SIZE >> 20)),
-        Ok(_) if !text.contains('\0') => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+        Ok(_) if !text.contains('\0') => Ok(nachtwerk_core::text::normalised(&text)),
         Err(error) if error.kind() == ErrorKind::NotFound => Err("there is no such file; check the path".into()),
         Err(error) if error.kind() != ErrorKind::InvalidData => Err(error.to_string()),
         _ => Err("it is not UTF-8 text; save it as UTF-8".into()),

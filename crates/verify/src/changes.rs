@@ -59,18 +59,18 @@ impl<'a> Changes<'a> {
     }
 
     fn is_protected(&self, path: &Path) -> bool {
-        self.verifier.commands.paths.protected.is_match(path) || is_instruction(path)
+        self.verifier.commands.paths.is_protected(path) || is_instruction(path)
     }
 
     fn is_test(&self, path: &Path) -> bool {
-        self.verifier.commands.paths.tests.is_match(path)
+        self.verifier.commands.paths.is_test(path)
     }
 
     /// A spec is frozen by its text, so its file is known by its content, wherever it lies.
     async fn is_spec(&self, file: &Changed, spec: Option<&Spec>) -> Result<bool> {
         let Some(spec) = spec.filter(|_| file.before.is_some()) else { return Ok(false) };
         let before = self.verifier.workspace.file(&self.verifier.workspace.base(), &file.path).await?;
-        let text = String::from_utf8_lossy(&before).trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let text = nachtwerk_core::text::normalised(&String::from_utf8_lossy(&before));
         let is_whole = || nachtwerk_formats::spec::read(&text, "").is_ok();
         Ok(text.len() <= spec.text.len() + 2 && spec.text.contains(text.trim()) && is_whole())
     }
@@ -201,7 +201,7 @@ impl<'a> Changes<'a> {
         let paths = &self.verifier.commands.paths;
         self.files
             .iter()
-            .filter(|file| self.is_test(&file.path) || paths.protected.is_match(&file.path) || is_mixed(&file.path))
+            .filter(|file| self.is_test(&file.path) || paths.is_protected(&file.path) || is_mixed(&file.path))
     }
 
     /// The new code under base's tests and runner configuration, except what the plan declares. None if that is the

@@ -118,15 +118,14 @@ impl Verifier<'_> {
             holdout.files.iter().filter(|file| file.path == script || file.path.starts_with("lib/")).collect();
         let Commands { serve, holdout_runs, holdout_time, .. } = self.commands;
         let key = Digest::of(format!("{:?}", (&tree.key, files, serve, holdout_runs, holdout_time)));
-        let known =
-            self.memory.recall(key.clone()).await.and_then(|known| serde_json::from_slice::<Trial>(&known).ok());
+        let known = self.memory.known::<Trial>(&key).await;
         if let Some(trial) = known.filter(|trial| trial.word == Word::Passed || !self.retries_failures) {
             return Ok(trial);
         }
         let mut trial = self.every_time(bench, script, product).await?;
         trial.output = clip(trial.output.trim_end(), 4000);
         if trial.word != Word::Timeout {
-            self.memory.keep(key, serde_json::to_vec(&trial).expect("a trial is plain data")).await;
+            self.memory.remember(key, &trial).await;
         }
         Ok(trial)
     }

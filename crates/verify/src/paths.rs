@@ -17,8 +17,8 @@ const MIXED: &str = "package.json pyproject.toml setup.cfg vite.config.* tsconfi
 /// A project's patterns for its tests and protected paths.
 #[derive(Clone, Debug)]
 pub struct Paths {
-    pub(crate) tests: GlobSet,
-    pub(crate) protected: GlobSet,
+    tests: GlobSet,
+    protected: GlobSet,
 }
 
 /// As in `.gitignore`, a pattern matches at any depth unless it starts with `/`, and takes in all below what it matches.
@@ -51,7 +51,17 @@ pub fn is_mixed(path: &Path) -> bool {
 impl Paths {
     /// The project's own patterns come on top of the usual ones.
     pub fn new(tests: &[String], protected: &[String]) -> std::result::Result<Self, String> {
-        let with = |usual: &str, own: &[String]| globs(usual.split_whitespace().chain(own.iter().map(String::as_str)));
-        Ok(Self { tests: with(TESTS, tests)?, protected: with(RUNNERS, protected)? })
+        let own = |patterns: &[String]| globs(patterns.iter().map(String::as_str));
+        Ok(Self { tests: own(tests)?, protected: own(protected)? })
+    }
+
+    pub(crate) fn is_test(&self, path: &Path) -> bool {
+        static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(TESTS));
+        SET.is_match(path) || self.tests.is_match(path)
+    }
+
+    pub(crate) fn is_protected(&self, path: &Path) -> bool {
+        static SET: LazyLock<GlobSet> = LazyLock::new(|| built_in(RUNNERS));
+        SET.is_match(path) || self.protected.is_match(path)
     }
 }

@@ -13,6 +13,7 @@ use nachtwerk_core::text::clip;
 use nachtwerk_formats::report::{self, Coverage, Tests};
 use nachtwerk_workspace::sandbox::{Command, IN, Mounts, OUT, Output, PROJECT, Remains, Sandbox};
 use nachtwerk_workspace::{Folder, Result, Stack, blocking};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
@@ -25,6 +26,17 @@ const MAX_OUTPUT: usize = 100_000;
 pub trait Memory: Sync {
     fn recall(&self, key: Digest) -> BoxFuture<'_, Option<Vec<u8>>>;
     fn keep(&self, key: Digest, result: Vec<u8>) -> BoxFuture<'_, ()>;
+}
+
+impl dyn Memory + '_ {
+    /// A result that cannot be read counts as not known.
+    pub async fn known<T: DeserializeOwned>(&self, key: &Digest) -> Option<T> {
+        serde_json::from_slice(&self.recall(key.clone()).await?).ok()
+    }
+
+    pub fn remember(&self, key: Digest, result: &impl Serialize) -> BoxFuture<'_, ()> {
+        self.keep(key, serde_json::to_vec(result).expect("a result is plain data"))
+    }
 }
 
 type Built = std::result::Result<Stack, CheckResult>;
@@ -138,7 +150,7 @@ impl Verifier<'_> {
     pub(crate) async fn run_again(&self, check: &Check, tree: &Tree, repeat: usize, deadline: Instant) -> Result<Run> {
         let against = if check.evidence == Evidence::Mutation { self.workspace.base() } else { String::new() };
         let key = Digest::of(format!("{:?}", (&tree.key, &check.run, check.evidence, &check.report, repeat, against)));
-        let known = self.memory.recall(key.clone()).await.and_then(|known| serde_json::from_slice::<Run>(&known).ok());
+        let known = self.memory.known::<Run>(&key).await;
         if let Some(run) = known.filter(|run| run.exited_cleanly() || !self.retries_failures) {
             self.note(false, &format!("$ {}\n[on {}: known from an earlier run]\n", check.run, self.name(tree)));
             return Ok(run);
@@ -159,7 +171,7 @@ impl Verifier<'_> {
         let run = blocking(move || read(evidence, &output, &remains)).await;
         // A missing tool or report and a timeout may be the machine's doing, and must not outlive their cause.
         if run.unreadable.is_none() && !matches!(run.exit_code, None | Some(126..)) {
-            self.memory.keep(key, serde_json::to_vec(&run).expect("a run is plain data")).await;
+            self.memory.remember(key, &run).await;
         }
         Ok(run)
     }

@@ -53,15 +53,14 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str, patience: Du
         Some(_) => Access::Judge,
         None => Access::Explore,
     };
-    let mut shown = step.commit.clone();
-    if access == Access::Judge {
+    let stack = if access == Access::Judge {
         // A builder's changes to agents' instructions reach its judge only as lines of the diff.
-        let changed = workspace.changed(&shown).await?.into_iter().map(|file| file.path);
-        shown = workspace.with_base_versions(&shown, changed.filter(|path| is_instruction(path)).collect()).await?;
-    }
-    let stack = match access {
-        Access::Judge => workspace.stack_as(&shown, &step.commit, &step.environment).await?,
-        _ => workspace.stack(&shown, &step.environment).await?,
+        let changed = workspace.changed(&step.commit).await?.into_iter().map(|file| file.path);
+        let shown =
+            workspace.with_base_versions(&step.commit, changed.filter(|path| is_instruction(path)).collect()).await?;
+        workspace.stack_as(&shown, &step.commit, &step.environment).await?
+    } else {
+        workspace.stack(&step.commit, &step.environment).await?
     };
     let inputs = step.lay_out_inputs(access == Access::Judge).await?;
     let mut message = String::new();

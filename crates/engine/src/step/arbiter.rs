@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use nachtwerk_agents::{Access, Assignment, Refusal};
 use nachtwerk_core::Digest;
-use nachtwerk_core::artifact::{self, Architecture, Blob, Holdout, Ruling, Type, Valid};
+use nachtwerk_core::artifact::{self, Architecture, Holdout, Ruling, Type, Valid};
 use nachtwerk_core::run::{Halt, Stop, Task};
-use nachtwerk_verify::{Memory, Verifier};
+use nachtwerk_verify::Verifier;
 use nachtwerk_workspace::Stack;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -33,12 +33,12 @@ pub(super) async fn rule(
 ) -> Result<(Ruling, Option<Holdout>), Halt> {
     let Task { node, round, answered, .. } = &step.task;
     let key = Digest::of(format!("{:?}", (&step.feature.run, node, round, answered, &step.commit, holdout, criterion)));
-    if let Some(ruled) = step.recall(key.clone()).await.and_then(|ruled| serde_json::from_slice(&ruled).ok()) {
+    if let Some(ruled) = verifier.memory.known(&key).await {
         return Ok(ruled);
     }
     let ruled = hear(step, verifier, prompt, holdout, criterion, patience).await?;
     if ruled.0 != Ruling::SpecAmbiguous {
-        step.keep(key, Blob::json(&ruled).bytes).await;
+        verifier.memory.remember(key, &ruled).await;
     }
     Ok(ruled)
 }

@@ -14,7 +14,7 @@ pub type Coverage = BTreeMap<String, BTreeMap<u32, bool>>;
 pub fn coverage(report: &[u8], root: &str) -> Result<Coverage, Error> {
     const FORMATS: &str = "LCOV or Cobertura";
     let text = decode(report)?;
-    let text = text.trim_start_matches('\u{feff}').trim();
+    let text = text.trim();
     let (mut coverage, mut file) = (Coverage::new(), String::new());
     let mut note = |file: &str, number: &str, hits: &str| {
         if let (Ok(number), Ok(hits)) = (number.parse(), hits.parse::<f64>()) {

@@ -79,7 +79,7 @@ pub fn sarif(report: &[u8], root: &str) -> Result<Vec<Finding>, Error> {
         #[serde(default)]
         invocations: Vec<Value>,
     }
-    let log: Log = serde_json::from_str(decode(report)?.trim_start_matches('\u{feff}'))
+    let log: Log = serde_json::from_str(&decode(report)?)
         .map_err(|error| if error.is_eof() { Error::Damaged(error.to_string()) } else { Error::Unknown("SARIF") })?;
     let mut findings = Vec::new();
     for run in log.runs {

@@ -61,7 +61,7 @@ pub struct Tests(pub Vec<Test>);
 /// Reads JUnit XML, TAP or the output of `go test -json`.
 pub fn tests(report: &[u8]) -> Result<Tests, Error> {
     let text = decode(report)?;
-    let text = text.trim_start_matches('\u{feff}').trim_start();
+    let text = text.trim_start();
     let tests = match text.bytes().next() {
         Some(b'<') => junit::read(text)?,
         _ if !text.starts_with("TAP version")
@@ -74,8 +74,14 @@ pub fn tests(report: &[u8]) -> Result<Tests, Error> {
     if tests.len() > MAX_TESTS { Err(Error::TooMany) } else { Ok(Tests(tests)) }
 }
 
-fn decode(report: &[u8]) -> Result<std::borrow::Cow<'_, str>, Error> {
-    if report.len() > MAX_SIZE { Err(Error::TooLarge) } else { Ok(String::from_utf8_lossy(report)) }
+fn decode(mut report: &[u8]) -> Result<std::borrow::Cow<'_, str>, Error> {
+    if report.len() > MAX_SIZE {
+        return Err(Error::TooLarge);
+    }
+    while let Some(rest) = report.strip_prefix("\u{feff}".as_bytes()) {
+        report = rest;
+    }
+    Ok(String::from_utf8_lossy(report))
 }
 
 fn without_colour(text: &str) -> std::borrow::Cow<'_, str> {

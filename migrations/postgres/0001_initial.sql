@@ -36,6 +36,10 @@ CREATE TABLE features (
 );
 CREATE INDEX features_held ON features (queue, project, due_from) WHERE held = 1;
 CREATE INDEX features_project ON features (project, status);
+CREATE INDEX features_status ON features (status, simulated);
+CREATE INDEX features_queued ON features (queued_at, id);
+CREATE INDEX features_updated ON features (updated_at);
+CREATE INDEX features_spec ON features (spec_id) WHERE spec_id <> '';
 CREATE INDEX features_parent ON features (parent) WHERE parent IS NOT NULL;
 
 CREATE TABLE runs (
@@ -54,6 +58,7 @@ CREATE TABLE events (
     simulated BIGINT NOT NULL,
     PRIMARY KEY (run, number)
 );
+CREATE INDEX events_time ON events (at);
 
 -- Artifacts, pinned graphs and git packs.
 CREATE TABLE blobs (
@@ -189,3 +194,38 @@ CREATE TABLE shares (name TEXT PRIMARY KEY);
 
 -- How far the daemons have got with what recurs, as JSON.
 CREATE TABLE marks (name TEXT PRIMARY KEY, body TEXT NOT NULL);
+
+-- Sums for each day since 1970, in UTC. `node` and `model` are '' where they do not apply.
+CREATE TABLE tallies (
+    simulated BIGINT NOT NULL,
+    day BIGINT NOT NULL,
+    project TEXT NOT NULL,
+    client TEXT NOT NULL,
+    measure TEXT NOT NULL,
+    node TEXT NOT NULL,
+    model TEXT NOT NULL,
+    amount BIGINT NOT NULL,
+    PRIMARY KEY (simulated, day, project, client, measure, node, model)
+);
+
+CREATE TABLE tokens (
+    name TEXT PRIMARY KEY,
+    -- SHA-256 of the secret.
+    hash TEXT NOT NULL UNIQUE,
+    may_act BIGINT NOT NULL,
+    -- '' for all.
+    client TEXT NOT NULL,
+    is_link BIGINT NOT NULL,
+    created_at BIGINT NOT NULL,
+    expires_at BIGINT
+);
+
+-- What humans did.
+CREATE TABLE deeds (
+    id BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    at BIGINT NOT NULL,
+    author TEXT NOT NULL,
+    action TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    client TEXT NOT NULL
+);

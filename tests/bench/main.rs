@@ -1,10 +1,11 @@
 //! What the daemon costs: time for each sandboxed step that commits, memory and CPU while idle, verification,
-//! agents, and real projects.
+//! agents, real projects, and the control room.
 //!
 //! `cargo bench` runs it on a release build. Every figure comes from the real binary with default settings, beside
 //! plain git doing the same commits in the same run. With `NACHTWERK_TEST_POSTGRES` set, Postgres is measured too.
 
 mod agents;
+mod control;
 mod projects;
 
 use std::fs;
@@ -12,6 +13,8 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+use sqlx::Connection;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_nachtwerk");
 const NODES: usize = 40;
@@ -146,22 +149,35 @@ fn verification() {
 }
 
 fn main() {
-    let parts: [(_, fn()); 4] = [
+    let parts: [(_, fn()); 5] = [
         ("steps", steps),
         ("verification", verification),
         ("agents", agents::measure),
         ("projects", projects::measure),
+        ("control", control::measure),
     ];
     let is_named = |name: &str| std::env::args().any(|argument| argument == name);
     let wants_all = !parts.iter().any(|(name, _)| is_named(name));
     parts.iter().filter(|(name, _)| wants_all || is_named(name)).for_each(|(_, measure)| measure());
 }
 
-fn steps() {
+/// Each one's name, and for Postgres the address of a fresh database.
+async fn databases() -> Vec<(&'static str, Option<String>)> {
+    sqlx::any::install_default_drivers();
+    let mut all = vec![("SQLite", None)];
+    if let Ok(server) = std::env::var("NACHTWERK_TEST_POSTGRES") {
+        let mut connection = sqlx::AnyConnection::connect(&format!("{server}/postgres")).await.unwrap();
+        for statement in ["DROP DATABASE IF EXISTS nachtwerk_bench", "CREATE DATABASE nachtwerk_bench"] {
+            sqlx::raw_sql(statement).execute(&mut connection).await.unwrap();
+        }
+        all.push(("Postgres", Some(format!("{server}/nachtwerk_bench"))));
+    }
+    all
+}
+
+#[tokio::main]
+async fn steps() {
     let sizes: Vec<_> = std::env::args().filter_map(|argument| argument.parse().ok()).collect();
-    let postgres = std::env::var("NACHTWERK_TEST_POSTGRES")
-        .ok()
-        .map(|server| ("Postgres", format!("database = '{server}/postgres'")));
     println!(
         "| Files | Database | First run | Later run | Each further node | Plain git | Ratio | Idle memory | Idle CPU |"
     );
@@ -174,7 +190,8 @@ fn steps() {
         let commits: String =
             (0..NODES).map(|n| format!("sh -c '{}'; git add -A; git commit -qm step;", edit(n))).collect();
         let git = median(|_| time(sealed("sh", folder).args(["-ec", &format!("cd plain; {commits}")]))) / NODES as f64;
-        for (database, settings) in [("SQLite", String::new())].into_iter().chain(postgres.clone()) {
+        for (database, address) in databases().await {
+            let settings = address.map(|it| format!("database = '{it}'")).unwrap_or_default();
             fs::write(folder.join("home/nachtwerk.toml"), settings).unwrap();
             time(sealed("sh", folder).args(["-ec", "rm -rf home/cache; sync"]));
             let run =

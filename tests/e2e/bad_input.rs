@@ -78,7 +78,7 @@ fn a_broken_configuration_names_its_line_and_quotes_no_secret() {
     world.project(COMMAND_BUILDER, "");
     refused(&world, "submit hello.md none.md", &["none.md"]);
     world.configure("[providers.anthropic]\nkey = 'sk-pasted'");
-    lacks(refused(&world, "status", &["nachtwerk.toml:3:", "env:VARIABLE"]), "sk-pasted");
+    lacks(refused(&world, "status", &["nachtwerk.toml:4:", "env:VARIABLE"]), "sk-pasted");
 
     // Bound but not listening, so the port is ours and refuses.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();

@@ -19,12 +19,18 @@ macro_rules! on_both {
     };
 }
 
+mod access;
 mod adopt;
 mod agents;
+mod api;
 mod bad_input;
+mod browser;
 mod cheats;
+mod client;
 mod commits;
+mod console;
 mod daemon;
+mod dashboard;
 mod delivery;
 mod docs;
 mod equipment;

@@ -256,7 +256,7 @@ fn a_running_daemon_takes_up_edits_and_keeps_the_last_good_file() {
     world.configure("concurrency = 3");
     daemon.until("nachtwerk.toml is read anew");
     world.configure("concurrency = 'many'");
-    daemon.until("nachtwerk.toml:2: ");
+    daemon.until("nachtwerk.toml:3: ");
     world.project(nodes, "env.WORD = three");
     daemon.until("p.toml:4: ");
     world.configure("");

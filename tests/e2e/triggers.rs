@@ -41,7 +41,6 @@ async fn a_cron_line_fires_once_for_missed_ticks_and_nothing_overlaps(world: Wor
 async fn only_a_signed_webhook_wakes_the_daemon_or_starts_a_graph() {
     let mut world = World::new();
     world.write("job.toml", GRAPH);
-    world.configure("listen = '127.0.0.1:0'");
     let trigger = "triggers.alert = { graph = '../../job.toml', on = 'webhook', secret = 'env:SIGNING' }";
     let hub = Hub::start(
         &mut world,
@@ -52,8 +51,7 @@ async fn only_a_signed_webhook_wakes_the_daemon_or_starts_a_graph() {
     .await;
     world.env.extend([("SIGNING".into(), SECRET.into()), ("HUB".into(), "made-up-hub".into())]);
     let mut daemon = world.start("daemon");
-    let greeting = daemon.until("running at ");
-    let url = greeting.split("running at ").nth(1).unwrap().split(';').next().unwrap();
+    let url = daemon.link().split("/signin").next().unwrap().to_owned();
     let post = |path: &str, headers: &str| {
         world.git(&format!(
             "curl -so /dev/null -w '%{{http_code}}' {headers} --data-binary 'disk full' {url}/api/v1/hooks/{path}"

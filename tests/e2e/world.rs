@@ -142,7 +142,7 @@ impl World {
 
     pub fn configure(&self, settings: &str) {
         let database = self.database.as_ref().map(|url| format!("database = '{url}'\n")).unwrap_or_default();
-        self.write("home/nachtwerk.toml", format!("{database}backoff = '20ms'\n{settings}"));
+        self.write("home/nachtwerk.toml", format!("{database}backoff = '20ms'\nlisten = '127.0.0.1:0'\n{settings}"));
     }
 
     /// The project `p`, with a graph of `nodes`, and a takt that does not come during a test.
@@ -275,6 +275,11 @@ impl Background {
         drop(done);
         watchdog.join().unwrap();
         found.unwrap_or_else(|| panic!("`{text}` was never logged:\n{seen}"))
+    }
+
+    /// The one that it prints for signing in.
+    pub fn link(&mut self) -> String {
+        self.until("/signin?token=").rsplit(' ').next().unwrap().to_owned()
     }
 
     pub fn signal(&self, signal: Signal) {

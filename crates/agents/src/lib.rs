@@ -22,6 +22,8 @@ use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::Halt;
 use nachtwerk_workspace::{Commit, Environment, Scratch, Stack, Workspace};
 use serde_json::{Map, Value};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use drivers::{Acp, Driver};
@@ -62,6 +64,10 @@ pub struct Assignment {
     /// Whether agent programs take a file as their instructions or settings.
     pub is_instruction: fn(&std::path::Path) -> bool,
     pub tasks: TaskTracker,
+    /// Gets the transcript as it grows.
+    pub progress: UnboundedSender<String>,
+    /// Once cancelled, the attempt ends as a pause, which keeps a builder's files.
+    pub interrupt: CancellationToken,
     /// The pause after a provider's first failure. It doubles with each further one.
     pub patience: Duration,
     pub workspace: Arc<Workspace>,

@@ -135,7 +135,9 @@ impl Session {
 
     pub fn record(&self, entry: Entry) {
         let mut transcript = self.transcript();
-        transcript.push(&entry, &self.assignment.guard);
+        transcript.push(&entry, &self.assignment.guard, |text| {
+            drop(matches!(self.part, Part::Agent).then(|| self.assignment.progress.send(text)))
+        });
         if matches!(entry, Entry::Result(_)) && transcript.goes_in_circles() {
             let why = format!("The agent repeats itself: the same calls had the same results {REPEATS} times.");
             self.end(Err(Halt::Stop(Stop::Limit(format!("{why}\n{}", transcript.last.trim())))));
@@ -236,6 +238,9 @@ impl Session {
         let code = tokio::select! {
             biased;
             halt = self.meter.halt.wait() => return halt.clone(),
+            () = assignment.interrupt.cancelled() => {
+                return Halt::Paused { cause: "A human has sent a message.".into(), pause: None };
+            }
             () = tokio::time::sleep_until(self.meter.deadline) => {
                 return limit(format!("The step has used all its {} seconds.", assignment.limits.time.as_secs()));
             }

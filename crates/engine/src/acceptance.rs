@@ -12,6 +12,7 @@ use nachtwerk_core::artifact::{
 use nachtwerk_core::text::{clip, fenced, line};
 use nachtwerk_core::words;
 use nachtwerk_store::Feature;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 /// Of a list in the Markdown; the JSON has all.
@@ -26,7 +27,7 @@ words! {
     }
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Acceptance {
     pub feature: String,
     pub title: String,
@@ -46,7 +47,7 @@ pub struct Acceptance {
     pub notes: Vec<String>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Row {
     pub text: String,
     #[serde(flatten)]

@@ -2,17 +2,20 @@
 
 use std::collections::HashMap;
 
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ToSpan};
 use nachtwerk_core::budget::dollars;
 use nachtwerk_core::text::suggest;
 use nachtwerk_core::words;
 use nachtwerk_store::CostRow;
-use serde::Serialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
 use crate::{Error, Factory, Result};
 
 words! {
     /// What one line stands for.
-    #[derive(PartialOrd, Ord)]
+    #[derive(PartialOrd, Ord, JsonSchema)]
     By {
         Client = "client",
         Project = "project",
@@ -22,7 +25,7 @@ words! {
     }
 }
 
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Total {
     pub calls: u64,
     /// Calls to a model without a price. `dollars` leaves them out.
@@ -38,7 +41,7 @@ pub struct Total {
 }
 
 /// A part is None if the lines are not told apart by it.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, JsonSchema)]
 pub struct Whose {
     pub client: String,
     pub project: Option<String>,
@@ -50,7 +53,7 @@ pub struct Whose {
     pub simulated: bool,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct CostLine {
     #[serde(flatten)]
     pub whose: Whose,
@@ -58,13 +61,46 @@ pub struct CostLine {
     pub total: Total,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Costs {
     pub lines: Vec<CostLine>,
     /// Billed.
     pub real: Total,
     pub subscription: Total,
     pub simulated: Total,
+}
+
+/// The start and end of the night, from noon to noon, and of the month that `now` is in.
+pub(crate) fn night_and_month(now: Timestamp) -> std::result::Result<[[Timestamp; 2]; 2], jiff::Error> {
+    let now = now.to_zoned_datetime(TimeZone::system());
+    let evening = if now.hour() < 12 { now.date().yesterday()? } else { now.date() };
+    let month = now.date().first_of_month();
+    let at = |date: jiff::civil::Date, hour| TimeZone::system().to_timestamp(date.at(hour, 0, 0, 0));
+    Ok([[at(evening, 12)?, at(evening.tomorrow()?, 12)?], [at(month, 0)?, at(month.checked_add(1.month())?, 0)?]])
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+pub struct Selection {
+    pub feature: Option<String>,
+    pub project: Option<String>,
+    pub client: Option<String>,
+    /// Without it `feature`, or `node` for one feature.
+    pub by: Option<By>,
+    /// The first day, such as 2027-01-01, in the machine's time zone.
+    pub since: Option<String>,
+    /// The last day.
+    pub until: Option<String>,
+    /// The one client that whoever asks may know of.
+    #[serde(skip)]
+    pub scope: Option<String>,
+}
+
+/// When the day that lies `later` days after `day` starts.
+fn start_of(day: &str, later: i32) -> Result<i64> {
+    let start = day
+        .parse::<jiff::civil::Date>()
+        .and_then(|date| TimeZone::system().to_timestamp(date.checked_add(later.days())?.at(0, 0, 0, 0)));
+    start.map(Timestamp::as_millisecond).map_err(|_| Error::Input(format!("`{day}` is no day; write it as 2027-01-31")))
 }
 
 pub(crate) fn total<'a>(rows: impl IntoIterator<Item = &'a CostRow>) -> Total {
@@ -93,17 +129,16 @@ impl std::fmt::Display for Total {
 }
 
 impl Factory {
-    pub async fn costs(
+    pub(crate) async fn costs(
         &self,
-        feature: Option<&str>,
-        project: Option<&str>,
-        client: Option<&str>,
-        by: By,
+        Selection { feature, project, client, by, since, until, scope }: &Selection,
     ) -> Result<Costs> {
-        if let Some(id) = feature {
-            self.feature(id).await?;
-        }
-        let mut rows = self.store.costs(feature, by == By::Step, 0).await?;
+        let (project, client) = (project.as_deref(), client.as_deref());
+        let by = by.unwrap_or(if feature.is_some() { By::Node } else { By::Feature });
+        let period = since.as_ref().map_or(Ok(0), |day| start_of(day, 0))?
+            ..until.as_ref().map_or(Ok(i64::MAX), |day| start_of(day, 1))?;
+        let mut rows = self.store.costs(feature.as_deref(), by == By::Step, period).await?;
+        rows.retain(|row| scope.as_ref().is_none_or(|only| row.client.to_lowercase() == only.to_lowercase()));
         let is_wanted = |row: &CostRow| client.is_none_or(|client| row.client.to_lowercase() == client.to_lowercase());
         if let Some(client) = client.filter(|_| !rows.is_empty() && !rows.iter().any(is_wanted)) {
             let known: std::collections::BTreeSet<_> =
@@ -111,7 +146,7 @@ impl Factory {
             return Err(Error::Input(format!("the ledger has no client `{client}`; {}", suggest(client, known))));
         }
         rows.retain(|row| is_wanted(row) && project.is_none_or(|project| row.project == project));
-        if rows.is_empty() && project.is_some() {
+        if rows.is_empty() && project.is_some() && scope.is_none() {
             self.config().project(project)?;
         }
         let (mut lines, mut places) = (Vec::<(Whose, Vec<&CostRow>)>::new(), HashMap::new());

@@ -14,6 +14,10 @@ pub enum Error {
     /// Something that the user wrote or asked for. The text names the place and the fix.
     #[error("{0}")]
     Input(String),
+    #[error("{0}")]
+    Missing(String),
+    #[error("{0}")]
+    Forbidden(String),
     #[error("{}", render_faults(file, text, faults))]
     Graph { file: String, text: String, faults: Vec<Fault> },
     #[error("that is not possible for `{feature}`: {source}; see `nachtwerk show {feature}`")]
@@ -32,13 +36,17 @@ impl Error {
     pub fn is_bad_input(&self) -> bool {
         use {nachtwerk_store::Error as Store, nachtwerk_workspace::Error as Workspace};
         match self {
-            Self::Input(_) | Self::Graph { .. } | Self::Illegal { .. } => true,
+            Self::Input(_) | Self::Missing(_) | Self::Forbidden(_) | Self::Graph { .. } | Self::Illegal { .. } => true,
             Self::Service(failure) => matches!(failure, Failure::Lasting(_)),
             Self::Store(error) => matches!(error, Store::Open { .. } | Store::Migrate { .. }),
             Self::Workspace(error) => {
                 matches!(error, Workspace::Git { .. } | Workspace::NoBase { .. } | Workspace::Toolchain { .. })
             }
         }
+    }
+
+    pub fn is_conflict(&self) -> bool {
+        matches!(self, Self::Store(nachtwerk_store::Error::Conflict))
     }
 
     /// How long a service has asked us to stay away.

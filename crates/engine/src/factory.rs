@@ -17,7 +17,7 @@ use nachtwerk_store::{Change, Delivery, Feature, Lease, NewRun, Notice, Store};
 use nachtwerk_workspace::{At, Workspace};
 use secrecy::ExposeSecret;
 use serde::de::DeserializeOwned;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::config::{self, Config, Project};
 use crate::{Error, Result};
@@ -28,6 +28,8 @@ const IDLE: Duration = Duration::from_mins(10);
 pub struct Factory {
     pub(crate) settings: config::Live,
     pub(crate) store: Store,
+    /// Tells feeds that an event is recorded.
+    pub(crate) changed: watch::Sender<()>,
     /// Tells the sender that the outbox has more.
     pub(crate) posted: Notify,
     /// The projects that a webhook has asked us to look at.
@@ -52,6 +54,7 @@ pub(crate) struct With<'a> {
     pub delivery: Delivery,
     pub pause: Duration,
     pub notices: &'a [Notice],
+    pub model: &'a str,
     /// The run that takes the place of this one.
     pub next: Option<&'a Start>,
 }
@@ -116,10 +119,15 @@ impl Factory {
             settings: config::Live::new(config),
             store,
             posted: Notify::new(),
+            changed: watch::Sender::new(()),
             woken: Mutex::default(),
             graphs: Mutex::default(),
             live: Mutex::default(),
         }))
+    }
+
+    pub async fn is_healthy(&self) -> bool {
+        tokio::time::timeout(Duration::from_secs(5), self.store.now()).await.is_ok_and(|now| now.is_ok())
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -245,6 +253,7 @@ impl Factory {
 
     async fn commit(&self, changes: &[Change<'_>]) -> Result<()> {
         self.store.record(changes).await?;
+        self.changed.send_replace(());
         if changes.iter().any(|change| !change.notices.is_empty()) {
             self.posted.notify_one();
         }
@@ -320,6 +329,8 @@ impl Factory {
             delivery: &with.delivery,
             notices: self.notices(feature, run, event, &effects, with).await?,
             new_run: None,
+            model: with.model,
+            delivered_in: (status == Status::Delivered && feature.origin.repairs.is_none()).then(|| run.rounds()),
             effects,
         })
     }

@@ -9,6 +9,7 @@ pub mod config;
 pub mod costs;
 pub mod draw;
 pub mod graphs;
+pub mod operator;
 pub mod views;
 
 mod error;

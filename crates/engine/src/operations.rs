@@ -7,11 +7,12 @@ use nachtwerk_core::artifact::{Blob, Spec, Type};
 use nachtwerk_core::budget::Micros;
 use nachtwerk_core::run::{Answer, Choice, Event, Illegal, Status};
 use nachtwerk_core::text::{printable, suggest};
-use nachtwerk_store::{Delivery, Feature, Filter, Place, Scope};
+use nachtwerk_store::{Delivery, Feature, Filter, Place};
 use nachtwerk_workspace::{Site, random_hex};
 
 use crate::factory::{Start, With};
 use crate::github::Repair;
+use crate::views::is_called;
 use crate::{Error, Factory, Order, Result, order};
 
 /// A human's reply to a question.
@@ -22,7 +23,7 @@ pub struct Reply {
     pub text: String,
     pub rounds: Option<u32>,
     pub budget: Option<Micros>,
-    /// Who gives it, unless that is the operator.
+    /// Who gives it.
     pub by: Option<String>,
     /// The event that raised the question, if it must not go to a later one.
     pub to: Option<u64>,
@@ -275,7 +276,7 @@ impl Factory {
         Ok(())
     }
 
-    pub async fn answer(&self, id: &str, reply: Reply) -> Result<()> {
+    pub(crate) async fn answer(&self, id: &str, reply: Reply) -> Result<()> {
         let feature = self.feature(id).await?;
         let question =
             feature.question.as_ref().ok_or(Error::Illegal { feature: id.to_owned(), source: Illegal::NoQuestion })?;
@@ -297,8 +298,7 @@ impl Factory {
                     reply.choice
                 ))
             })?;
-        let guard = self.config().guard(self.config().project(Some(&feature.project)).ok().as_ref());
-        let text = guard.redact(format!("{}\n{}", offer.map_or("", |offer| &offer.text), reply.text).trim());
+        let text = self.redact(&feature, &format!("{}\n{}", offer.map_or("", |offer| &offer.text), reply.text));
         let answer = Answer { choice, text, rounds: reply.rounds, budget: reply.budget, by: reply.by, to: reply.to };
         let with = With { blobs: &[answer.note()], ..With::default() };
         self.record(&feature, &Event::Answered(answer), &with).await.map(drop)
@@ -306,7 +306,7 @@ impl Factory {
 
     /// Lets an escalated feature go on, sends one with a pull request back for repair, or gives a cancelled or rejected
     /// one a new run on today's base.
-    pub async fn retry(&self, id: &str, reply: Reply, now: bool) -> Result<()> {
+    pub(crate) async fn retry(&self, id: &str, reply: Reply, now: bool) -> Result<()> {
         let earlier = self.feature(id).await?;
         let refuse = |why: &str| Err(Error::Input(format!("`{id}` is {}; {why}", earlier.status)));
         let is_repair = earlier.pull().is_some() && !earlier.closed;
@@ -347,20 +347,59 @@ impl Factory {
         self.start_anew(earlier, &order, due_from).await
     }
 
-    /// A running step is stopped within about a second.
-    pub async fn cancel(&self, id: &str) -> Result<()> {
-        self.record(&self.feature(id).await?, &Event::Cancelled, &With::default()).await.map(drop)
+    pub(crate) async fn rewind(&self, feature: &Feature, node: &str, text: &str) -> Result<()> {
+        let graph = self.graph(&feature.run).await?;
+        let names = || graph.nodes.iter().map(|it| it.name.as_str());
+        let missing = || Error::Input(format!("`{}` has no node `{node}`; {}", feature.id, suggest(node, names())));
+        let node =
+            names().find(|name| *name == node).or(names().find(|name| is_called(name, node))).ok_or_else(missing)?;
+        if feature.closed {
+            return Err(Error::Input(format!("the pull request of `{}` is closed; submit its spec anew", feature.id)));
+        }
+        let event = Event::Rewound { node: node.to_owned(), text: self.redact(feature, text) };
+        self.record(feature, &event, &With::default()).await.map(drop)
     }
 
-    /// Returns the pauses that are in force afterwards.
-    pub async fn set_paused(&self, scope: &Scope, paused: bool) -> Result<Vec<String>> {
-        match scope {
-            Scope::Feature(id) => drop(self.feature(id).await?),
-            Scope::Project(name) if paused => drop(self.config().project(Some(name))?),
-            _ => {}
+    /// Without `node`, the message must have only one possible reader: it may hold what the others must not know.
+    pub(crate) async fn tell(&self, feature: &Feature, node: Option<&str>, text: &str) -> Result<()> {
+        let run = self.replay(feature).await?;
+        let agents = run
+            .graph()
+            .nodes
+            .iter()
+            .enumerate()
+            .filter(|(id, it)| it.kind_name() == "agent" && run.state(*id).0 == "running");
+        let readers: Vec<_> = agents
+            .map(|(_, it)| it.name.as_str())
+            .filter(|name| node.is_none_or(|node| is_called(name, node)))
+            .collect();
+        let why = match readers[..] {
+            _ if text.trim().is_empty() => "the message is empty; write something".into(),
+            [node] => {
+                let event =
+                    Event::Told { node: node.to_owned(), text: format!("A message: {}", self.redact(feature, text)) };
+                return self.record(feature, &event, &With::default()).await.map(drop);
+            }
+            [] => format!("no such agent of `{}` is running; to go back to one, retry from its node", feature.id),
+            _ => format!("several agents are running; name one of {}", readers.join(", ")),
+        };
+        Err(Error::Input(why))
+    }
+
+    fn redact(&self, feature: &Feature, text: &str) -> String {
+        self.config().guard(self.project(&feature.project).ok().as_deref()).redact(text.trim())
+    }
+
+    /// The one feature whose id is or starts with `prefix`.
+    pub async fn resolve(&self, prefix: &str) -> Result<String> {
+        if let Some(feature) = self.store.feature(prefix).await? {
+            return Ok(feature.id);
         }
-        self.store.set_paused(scope, paused).await?;
-        self.pauses().await
+        match &self.store.ids(prefix).await?[..] {
+            [only] if !prefix.is_empty() => Ok(only.clone()),
+            [] | [_] => Ok(self.feature(prefix).await?.id),
+            several => Err(Error::Input(format!("`{prefix}` could be {}; write more of the id", several.join(", ")))),
+        }
     }
 
     pub async fn forget(&self, entry: i64) -> Result<()> {

@@ -11,6 +11,7 @@ use nachtwerk_core::run::{Answer, Question, Status, StepEnd};
 use nachtwerk_core::text::suggest;
 use nachtwerk_store::{Audited, Feature, Filter, Memo, Step};
 use nachtwerk_verify::HOLDOUT_PART;
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -19,7 +20,7 @@ use crate::costs::{Total, total};
 use crate::queue::{self, Verdict};
 use crate::{Error, Factory, Result, Sighting, Standing};
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Summary {
     pub id: String,
     pub project: String,
@@ -38,6 +39,15 @@ pub struct Summary {
     /// Nothing but the factory itself keeps it from going on.
     #[serde(skip)]
     pub(crate) is_due: bool,
+    pub client: String,
+    /// The node of its newest open step.
+    pub node: Option<String>,
+    #[schemars(with = "String")]
+    pub updated_at: Timestamp,
+    /// Its pull request or branch is gone without a merge.
+    pub closed: bool,
+    /// Tells its question from earlier and later ones.
+    pub question_id: Option<u64>,
     /// The number of the issue that it came from.
     pub issue: Option<u64>,
     /// Started by `run`, so no daemon takes it.
@@ -46,6 +56,7 @@ pub struct Summary {
     /// Why it was rejected or split, or what failed in a run that is done.
     pub reason: Option<String>,
     /// When it will be released, if it waits for its takt.
+    #[schemars(with = "Option<String>")]
     pub takt: Option<Timestamp>,
     pub question: Option<Question>,
     pub branch: Option<String>,
@@ -53,7 +64,7 @@ pub struct Summary {
     pub pull_request: Option<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Detail {
     #[serde(flatten)]
     pub summary: Summary,
@@ -68,7 +79,7 @@ pub struct Detail {
     pub subscription: Total,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct StepView {
     pub id: i64,
     pub run: String,
@@ -77,16 +88,21 @@ pub struct StepView {
     pub attempt: u32,
     pub outcome: &'static str,
     pub summary: String,
+    #[schemars(with = "Option<String>")]
     pub started_at: Option<Timestamp>,
     pub milliseconds: Option<i64>,
     pub takes: Vec<String>,
+    #[schemars(with = "Vec<String>")]
     pub gives: Vec<Type>,
+    /// Its node has seen a holdout.
+    pub private: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub log: Option<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct EscalationView {
+    #[schemars(with = "String")]
     pub asked_at: Timestamp,
     pub question: Question,
     pub answer: Option<Answer>,
@@ -112,6 +128,34 @@ pub struct MemoryEntry {
     pub at: Timestamp,
 }
 
+impl Summary {
+    /// What came of it, or what it waits for.
+    pub fn remark(&self) -> String {
+        let remark = match self.status {
+            _ if self.question.is_some() => self.question.as_ref().map(|question| question.text.clone()),
+            _ if self.waits_for.is_some() => self.waits_for.clone(),
+            Status::Queued => Some(self.takt.map_or("its project's file is missing or broken".into(), |tick| {
+                format!("waits for the takt of {}", local(tick))
+            })),
+            Status::Running if self.foreground => {
+                Some(format!("works only while `nachtwerk run … --key {}` does", self.key()))
+            }
+            Status::Running if !self.paused && self.waits_for_slot => {
+                Some("waits for a daemon with a free slot".into())
+            }
+            Status::Running => self.node.as_ref().map(|node| format!("at {node}")),
+            Status::Delivered | Status::Merged => self.pull_request.clone().or(self.branch.clone()),
+            _ => self.reason.clone(),
+        };
+        remark.unwrap_or_default()
+    }
+
+    /// For a foreground run: what resumes it.
+    pub fn key(&self) -> &str {
+        self.parent.as_ref().unwrap_or(&self.id)
+    }
+}
+
 type Wait = (Option<Timestamp>, Option<String>);
 const DUE: &str = "It is due, and starts on a daemon's next beat.";
 
@@ -128,11 +172,11 @@ pub(crate) fn artifacts(step: &Step) -> Option<&BTreeMap<Type, nachtwerk_core::D
 }
 
 /// An included node also answers to its own name.
-fn is_called(name: &str, asked: &str) -> bool {
+pub(crate) fn is_called(name: &str, asked: &str) -> bool {
     name.strip_suffix(asked).is_some_and(|outer| outer.is_empty() || outer.ends_with('/'))
 }
 
-fn step_view(step: &Step) -> StepView {
+fn step_view(step: &Step, private: bool) -> StepView {
     let unfinished = match (step.running, step.open) {
         (true, _) => "running",
         (_, true) => "queued",
@@ -152,18 +196,17 @@ fn step_view(step: &Step) -> StepView {
         takes: step.task.inputs.iter().map(|input| input.name.clone()).collect(),
         gives: artifacts(step).into_iter().flat_map(BTreeMap::keys).cloned().collect(),
         log: None,
+        private,
     }
 }
 
 impl Factory {
     /// For each of a project's held features: its takt, or what else it waits for.
     async fn waits(&self, name: &str) -> Result<Vec<(String, Wait)>> {
-        let Some((project, takt)) =
-            self.config().project(Some(name)).ok().and_then(|it| it.takt().ok().map(|takt| (it, takt)))
-        else {
+        let Some((project, takt)) = self.project(name).ok().and_then(|it| it.takt().ok().map(|takt| (it, takt))) else {
             return Ok(Vec::new());
         };
-        let (features, scan) = (self.store.features(Filter::Project(name)).await?, self.last_scan(name).await?);
+        let (features, scan) = (self.queue_of(name).await?, self.last_scan(name).await?);
         let verdicts = queue::judge(&project, &takt, &features, scan.as_ref(), timestamp(self.store.now().await?));
         let wait = |(feature, verdict): (&Feature, _)| {
             let why = match verdict {
@@ -190,6 +233,11 @@ impl Factory {
                 _ => waits.get(&feature.id).is_some_and(|wait| wait.1.as_deref() == Some(DUE)),
             },
             issue: feature.origin.issue(),
+            client: feature.client,
+            node: feature.node,
+            updated_at: timestamp(feature.updated_at),
+            closed: feature.closed,
+            question_id: feature.question.as_ref().map(|_| feature.asked.0),
             takt: waits.get(&feature.id).and_then(|wait| wait.0),
             waits_for: feature.waits_for.or_else(|| waits.remove(&feature.id)?.1).or_else(|| {
                 (feature.closed && feature.status != Status::Merged)
@@ -214,14 +262,6 @@ impl Factory {
             pull_request: feature.delivery.pull_request,
         };
         Ok(features.into_iter().map(summary).collect())
-    }
-
-    pub async fn status(&self, project: Option<&str>) -> Result<Vec<Summary>> {
-        let features = self.store.features(project.map_or(Filter::All, Filter::Project)).await?;
-        if features.is_empty() && project.is_some() {
-            self.config().project(project)?;
-        }
-        self.summaries(features).await
     }
 
     pub async fn summary(&self, id: &str) -> Result<Summary> {
@@ -270,17 +310,20 @@ impl Factory {
 
     pub async fn show(&self, id: &str) -> Result<Detail> {
         let feature = self.feature(id).await?;
-        let steps = self.store.steps(id).await?;
+        // While it is held, the graph is read and proven only once.
+        let (steps, _graph) = (self.store.steps(id).await?, self.graph(&feature.run).await?);
         let spec = self.load::<Spec>(feature.spec.as_ref()).await?;
         let acceptance = self.acceptance(&feature, spec.as_ref(), &steps).await?;
         let escalations = self.store.escalations(&feature.run).await?.into_iter();
-        let costs = self.store.costs(Some(id), false, 0).await?;
+        let costs = self.store.costs(Some(id), false, 0..i64::MAX).await?;
+        let private = self.privacy(&steps).await?;
+        let views = steps.iter().zip(private).map(|(step, private)| step_view(step, private)).collect();
         Ok(Detail {
             criteria: acceptance
                 .as_ref()
                 .map_or_else(|| acceptance::rows(spec.as_ref(), None, &[]), |it| it.criteria.clone()),
             acceptance,
-            steps: steps.iter().map(step_view).collect(),
+            steps: views,
             escalations: escalations
                 .map(|e| EscalationView { asked_at: timestamp(e.asked_at), question: e.question, answer: e.answer })
                 .collect(),
@@ -337,9 +380,30 @@ impl Factory {
         Ok(self.store.artifact(newest.as_ref().or(named.get(name)).ok_or_else(missing)?).await?)
     }
 
+    /// For each step, whether its node has seen a holdout.
+    pub(crate) async fn privacy(&self, steps: &[Step]) -> Result<Vec<bool>> {
+        let mut all = Vec::new();
+        for steps in steps.chunk_by(|a, b| a.run == b.run) {
+            let graph = self.graph(&steps[0].run).await?;
+            all.extend(steps.iter().map(|step| graph.id(&step.task.node).is_none_or(|node| graph.nodes[node].private)));
+        }
+        Ok(all)
+    }
+
+    /// Also says whether any of it is left out.
+    pub(crate) async fn with_log(&self, step: &Step, holdouts: bool) -> Result<(StepView, bool)> {
+        let (mut view, mut log) =
+            (step_view(step, self.privacy(std::slice::from_ref(step)).await?[0]), self.store.log(step.id).await?);
+        let hidden = if view.private { Some(0) } else { log.find(HOLDOUT_PART) }.filter(|_| !holdouts);
+        if let Some(start) = hidden {
+            log.replace_range(start.., "[what follows may quote holdouts; add --holdouts to see it]\n");
+            view.summary.retain(|_| !view.private);
+        }
+        Ok((StepView { log: Some(log), ..view }, hidden.is_some()))
+    }
+
     /// The steps with their logs. What may quote holdouts is left out unless it is asked for.
     pub async fn logs(&self, id: &str, node: Option<&str>, holdouts: bool) -> Result<Vec<StepView>> {
-        const HIDDEN: &str = "[what follows may quote holdouts; add --holdouts to see it]\n";
         let (current, steps) = (self.graph(&self.feature(id).await?.run).await?, self.store.steps(id).await?);
         if let Some(node) = node.filter(|node| {
             !steps.iter().any(|step| is_called(&step.task.node, node))
@@ -350,14 +414,7 @@ impl Factory {
         }
         let mut views = Vec::new();
         for step in steps.iter().filter(|step| node.is_none_or(|node| is_called(&step.task.node, node))) {
-            let graph = self.graph(&step.run).await?;
-            let (mut view, mut log) = (step_view(step), self.store.log(step.id).await?);
-            let is_private = graph.id(&view.node).is_none_or(|node| graph.nodes[node].private);
-            if let Some(start) = if is_private { Some(0) } else { log.find(HOLDOUT_PART) }.filter(|_| !holdouts) {
-                log.replace_range(start.., HIDDEN);
-                view.summary.retain(|_| !is_private);
-            }
-            views.push(StepView { log: Some(log), ..view });
+            views.push(self.with_log(step, holdouts).await?.0);
         }
         Ok(views)
     }
@@ -365,12 +422,10 @@ impl Factory {
     /// What a feature's hooks decided. Calls and reasons that may quote holdouts are left out unless they are asked for.
     pub async fn audit(&self, id: &str, holdouts: bool) -> Result<Vec<AuditEntry>> {
         self.feature(id).await?;
-        let mut nodes = HashMap::new();
-        for step in self.store.steps(id).await? {
-            let graph = self.graph(&step.run).await?;
-            let is_private = graph.id(&step.task.node).is_none_or(|node| graph.nodes[node].private);
-            nodes.insert(step.id, (step.task.node, is_private));
-        }
+        let steps = self.store.steps(id).await?;
+        let private = self.privacy(&steps).await?;
+        let nodes: HashMap<_, _> =
+            steps.into_iter().zip(private).map(|(step, is)| (step.id, (step.task.node, is))).collect();
         let entry = |Audited { step, at, mut decision }: Audited<Decision>| {
             let (node, is_private) = nodes.get(&step)?.clone();
             if is_private && !holdouts {

@@ -250,6 +250,7 @@ impl Worker {
             delivery: done.delivery.clone(),
             pause,
             notices: &done.notices,
+            model: &done.model,
             next: None,
         };
         let event = Event::StepEnded { node: task.node.clone(), end: done.end.clone() };

@@ -16,7 +16,7 @@ use nachtwerk_engine::costs::By;
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
-    /// Print the result as JSON; progress stays on standard error
+    /// Print the result as JSON, and a daemon's log too; progress stays on standard error
     #[arg(long, global = true)]
     pub json: bool,
 }
@@ -31,6 +31,9 @@ pub enum Command {
         /// `builtin`, or `claude-code` or `codex` from the PATH; it gets no key of yours
         #[arg(long, default_value = "builtin")]
         agent: Program,
+        /// Play it slowly, and show it in the dashboard at this address, such as 127.0.0.1:7878
+        #[arg(long, value_name = "ADDR")]
+        serve: Option<std::net::SocketAddr>,
     },
     /// Look at a repository, and write a project's file for it
     Init {
@@ -68,7 +71,7 @@ pub enum Command {
     },
     /// Run one graph on one repository, in the foreground
     Run(Box<Run>),
-    /// Run the factory for all projects, until SIGTERM or Ctrl-C
+    /// Run the factory and its dashboard for all projects, until SIGTERM or Ctrl-C
     Daemon {
         /// Exit as soon as nothing is left to do
         #[arg(long)]
@@ -89,10 +92,16 @@ pub enum Command {
         #[arg(long, short)]
         project: Option<String>,
     },
-    /// List the features, and what each waits for
+    /// List what is under way, open or recent, and what each waits for
     Status {
         #[arg(long, short)]
         project: Option<String>,
+        /// Every feature that there has been
+        #[arg(long)]
+        all: bool,
+        /// Print it again whenever it changes
+        #[arg(long, short)]
+        watch: bool,
     },
     /// Show a feature's criteria, steps and open question
     Show {
@@ -109,6 +118,9 @@ pub enum Command {
         feature: String,
         /// Only this node's
         node: Option<String>,
+        /// Go on until the feature has ended or needs you
+        #[arg(long, short, conflicts_with = "json")]
+        follow: bool,
         /// Include what may quote holdouts
         #[arg(long)]
         holdouts: bool,
@@ -126,9 +138,27 @@ pub enum Command {
         feature: String,
         #[command(flatten)]
         help: Help,
+        /// Go back to this node, and keep what came before it
+        #[arg(long, value_name = "NODE", conflicts_with_all = ["now", "rounds", "budget"])]
+        from: Option<String>,
         /// A new run does not wait for the takt
         #[arg(long)]
         now: bool,
+    },
+    /// Send a feature's running agent a message
+    Tell {
+        feature: String,
+        #[arg(required = true)]
+        text: Vec<String>,
+        /// Needed if several are running
+        #[arg(long)]
+        node: Option<String>,
+    },
+    /// Change a feature's priority; a higher one goes first
+    Prioritise {
+        feature: String,
+        #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i8).range(-100..=100))]
+        priority: i8,
     },
     /// End a feature, stopping its running steps
     Cancel { feature: String },
@@ -145,7 +175,29 @@ pub enum Command {
         /// client, project, feature, node or step [default: feature, or node for one feature]
         #[arg(long, value_parser = by)]
         by: Option<By>,
+        /// The first day, such as 2027-01-01
+        #[arg(long, value_name = "DAY")]
+        since: Option<String>,
+        /// The last day
+        #[arg(long, value_name = "DAY")]
+        until: Option<String>,
+        /// For a spreadsheet
+        #[arg(long, conflicts_with = "json")]
+        csv: bool,
     },
+    /// List what humans have done lately, and who
+    Actions,
+    /// Make, list and revoke tokens for the API and the dashboard
+    #[command(subcommand)]
+    Token(Token),
+    /// Offer these operations to your own assistant, over MCP on standard input and output
+    Mcp {
+        /// Only those that change nothing
+        #[arg(long)]
+        read_only: bool,
+    },
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
     /// List what a feature's hooks decided
     Audit {
         feature: String,
@@ -245,6 +297,38 @@ pub struct Target {
     pub feature: Option<String>,
     #[arg(long, short, conflicts_with = "feature")]
     pub project: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Token {
+    /// Print a new token; it is not shown again
+    Create {
+        /// Who holds it, as the log will name them
+        name: String,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// Print a link that signs one browser in, within 15 minutes
+    Link {
+        /// Who will open it
+        name: Option<String>,
+        #[command(flatten)]
+        rights: Rights,
+    },
+    /// List the tokens and signed-in browsers
+    List,
+    /// End a token or a browser's sign-in at once
+    Revoke { name: String },
+}
+
+#[derive(Args, Default)]
+pub struct Rights {
+    /// It can change nothing, and sees no holdouts
+    #[arg(long)]
+    pub read_only: bool,
+    /// It sees only this client's projects
+    #[arg(long)]
+    pub client: Option<String>,
 }
 
 #[derive(Subcommand)]

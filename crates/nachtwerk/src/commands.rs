@@ -6,18 +6,22 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use clap::CommandFactory;
 use jiff::Timestamp;
 use nachtwerk_engine::adopt::{self, Adoption, Health, Probe};
 use nachtwerk_engine::config::{Config, Home};
-use nachtwerk_engine::costs::By;
-use nachtwerk_engine::{Error, Factory, Order, Reply, Result, Scope, Submitted, draw, graphs, read_spec};
+use nachtwerk_engine::costs::Selection;
+use nachtwerk_engine::operator::{Action, Grant, Operator};
+use nachtwerk_engine::views::local;
+use nachtwerk_engine::{Error, Factory, Order, Result, Submitted, draw, graphs, read_spec};
 use nachtwerk_formats::report::{self, Status};
 use nachtwerk_formats::takt::Takt;
+use nachtwerk_workspace::At;
 use serde_json::{Value, json};
 
 use crate::cli::{self, Cli, Command, Format, Help, Target};
 use crate::print::{self, Printer};
-use crate::{demo, work};
+use crate::{demo, follow, work};
 
 pub fn config() -> Result<Config> {
     Config::load(Home::from_environment()?)
@@ -27,12 +31,22 @@ async fn factory() -> Result<Arc<Factory>> {
     Factory::open(config()?).await
 }
 
+async fn me() -> Result<Operator> {
+    Ok(Operator::local(factory().await?, "command line"))
+}
+
+/// With the feature whose id starts with `prefix`.
+async fn me_at(prefix: &str) -> Result<(Operator, String)> {
+    let me = me().await?;
+    me.factory.resolve(prefix).await.map(|id| (me, id))
+}
+
 pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
     let out = Printer { json };
     match command {
-        Command::Demo { dir, agent } => return demo::play(dir, agent, out).await,
+        Command::Demo { dir, agent, serve } => return demo::play(dir, agent, serve, out).await,
         Command::Run(arguments) => return work::run(*arguments, out).await,
-        Command::Daemon { once } => work::daemon(once).await?,
+        Command::Daemon { once } => work::daemon(once, json).await?,
         Command::Init { repository, name, base, folder, client, force } => {
             let adoption =
                 Adoption { repository, name, base, folder: folder.unwrap_or_default(), client, replaces: force };
@@ -42,58 +56,81 @@ pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
         }
         Command::Doctor { project } => return doctor(project.as_deref(), out).await,
         Command::Scan { project, queue } => {
-            let specs = factory().await?.scan(project.as_deref(), queue).await?;
+            let me = me().await?;
+            let specs = me.factory.scan(project.as_deref(), queue).await?;
+            if queue {
+                me.log("queue what was offered", project.as_deref().unwrap_or_default(), "").await?;
+            }
             out.print(&json!({ "specs": specs }), || print::sightings(&specs));
         }
         Command::Submit(arguments) => submit(arguments, out).await?,
         Command::Start { graph, text, spec, project } => {
-            let factory = factory().await?;
-            let id = factory.start_graph(project.as_deref(), &graph, text.join(" "), spec.as_deref()).await?;
-            let feature = factory.summary(&id).await?;
+            let feature = me().await?.start(project.as_deref(), &graph, text.join(" "), spec.as_deref()).await?;
             out.print(&feature, || print::features(std::slice::from_ref(&feature)));
         }
-        Command::Status { project } => {
-            let factory = factory().await?;
-            let (features, pauses) = (factory.status(project.as_deref()).await?, factory.pauses().await?);
-            let unqueued = factory.unqueued(project.as_deref()).await?;
-            out.print(&print::Overview { features: &features, pauses: &pauses, unqueued: &unqueued }, || {
-                print::features(&features) + &print::unqueued(&unqueued) + &print::pauses(&pauses)
-            });
+        Command::Status { project, all, watch } => {
+            follow::status(&me().await?, project.as_deref(), all, watch, out).await?
         }
-        Command::Show { feature, report: true, .. } => {
-            let (report, markdown) = factory().await?.report(&feature).await?;
-            out.print(&report, || markdown);
-        }
+        Command::Show { feature, artifact, report } => show(&feature, artifact, report, out).await?,
         Command::Report(cli::Report::Read { file, exit_code }) => read_report(&file, exit_code, out)?,
-        Command::Show { feature, artifact: None, .. } => {
-            let detail = factory().await?.show(&feature).await?;
-            out.print(&detail, || print::detail(&detail));
+        Command::Logs { feature, node, follow, holdouts } => {
+            let (me, id) = me_at(&feature).await?;
+            if follow {
+                follow::logs(&me, &id, node.as_deref(), holdouts).await?;
+            } else {
+                let steps = me.factory.logs(&id, node.as_deref(), holdouts).await?;
+                out.print(&json!({ "steps": steps }), || print::logs(&steps));
+            }
         }
-        Command::Show { feature, artifact: Some(name), .. } => {
-            let artifact = factory().await?.artifact(&feature, &name).await?;
-            let text = artifact.as_str().or(artifact["text"].as_str().filter(|_| name.ends_with("spec")));
-            out.print(&artifact, || text.map_or_else(|| format!("{artifact:#}"), str::to_owned));
+        Command::Answer { feature, choice, help: Help { text, rounds, budget } } => {
+            act(&feature, Action::Answer { choice, text: text.join(" "), rounds, budget, question_id: None }, out)
+                .await?
         }
-        Command::Logs { feature, node, holdouts } => {
-            let steps = factory().await?.logs(&feature, node.as_deref(), holdouts).await?;
-            out.print(&json!({ "steps": steps }), || print::logs(&steps));
+        Command::Retry { feature, help, from: Some(node), .. } => {
+            act(&feature, Action::Rewind { node, text: help.text.join(" ") }, out).await?
         }
-        Command::Answer { feature, choice, help } => {
-            act(&feature, out, async |factory| factory.answer(&feature, Reply { choice, ..reply(help) }).await).await?;
+        Command::Retry { feature, help: Help { text, rounds, budget }, now, .. } => {
+            act(&feature, Action::Retry { text: text.join(" "), rounds, budget, now }, out).await?
         }
-        Command::Retry { feature, help, now } => {
-            act(&feature, out, async |factory| factory.retry(&feature, reply(help), now).await).await?
+        Command::Tell { feature, text, node } => {
+            act(&feature, Action::Tell { text: text.join(" "), node }, out).await?
         }
-        Command::Cancel { feature } => act(&feature, out, async |factory| factory.cancel(&feature).await).await?,
+        Command::Prioritise { feature, priority } => act(&feature, Action::Prioritise { priority }, out).await?,
+        Command::Cancel { feature } => act(&feature, Action::Cancel, out).await?,
         Command::Pause(target) => pause(target, true, out).await?,
         Command::Resume(target) => pause(target, false, out).await?,
-        Command::Cost { target: Target { feature, project }, client, by } => {
-            let by = by.unwrap_or(if feature.is_some() { By::Node } else { By::Feature });
-            let costs = factory().await?.costs(feature.as_deref(), project.as_deref(), client.as_deref(), by).await?;
-            out.print(&costs, || print::costs(&costs));
+        Command::Cost { target: Target { mut feature, project }, client, by, since, until, csv } => {
+            let me = me().await?;
+            if let Some(id) = &mut feature {
+                *id = me.factory.resolve(id).await?;
+            }
+            let costs = me.costs(Selection { feature, project, client, by, since, until, scope: None }).await?;
+            if csv {
+                // A reader such as `head` may leave early.
+                let _ = crate::csv::costs(&costs);
+            } else {
+                out.print(&costs, || print::costs(&costs));
+            }
+        }
+        Command::Actions => {
+            let deeds = me().await?.deeds(None).await?.items;
+            let rows =
+                deeds.iter().rev().map(|it| [local(it.at), it.author.clone(), it.action.clone(), it.subject.clone()]);
+            out.print(&json!({ "actions": deeds }), || print::table(rows));
+        }
+        Command::Token(command) => token(command, out).await?,
+        Command::Mcp { read_only } => {
+            let me = Operator { may_act: !read_only, ..Operator::local(factory().await?, "MCP") };
+            nachtwerk_web::mcp::serve(me).await.at("standard input or output")?;
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "nachtwerk", &mut script);
+            Printer { json: false }.print(&(), || String::from_utf8_lossy(&script).into_owned());
         }
         Command::Audit { feature, holdouts } => {
-            let decisions = factory().await?.audit(&feature, holdouts).await?;
+            let (me, id) = me_at(&feature).await?;
+            let decisions = me.factory.audit(&id, holdouts).await?;
             out.print(&json!({ "decisions": decisions }), || print::audit(&decisions));
         }
         Command::Memory(cli::Memory::List { project }) => {
@@ -101,9 +138,10 @@ pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
             out.print(&json!({ "entries": entries }), || print::memory(&entries));
         }
         Command::Memory(cli::Memory::Delete { entries }) => {
-            let factory = factory().await?;
+            let me = me().await?;
             for entry in &entries {
-                factory.forget(*entry).await?;
+                me.factory.forget(*entry).await?;
+                me.log("forget", &format!("memory {entry}"), "").await?;
             }
             out.print(&json!({ "deleted": entries }), || "Deleted.".into());
         }
@@ -127,16 +165,62 @@ pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn reply(Help { text, rounds, budget }: Help) -> Reply {
-    Reply { text: text.join(" "), rounds, budget: budget.map(|sum| sum.0), ..Reply::default() }
+async fn show(prefix: &str, artifact: Option<String>, report: bool, out: Printer) -> Result<()> {
+    let (me, id) = me_at(prefix).await?;
+    if report {
+        let (report, markdown) = me.factory.report(&id).await?;
+        out.print(&report, || markdown);
+    } else if let Some(name) = artifact {
+        let artifact = me.factory.artifact(&id, &name).await?;
+        let text = artifact.as_str().or(artifact["text"].as_str().filter(|_| name.ends_with("spec")));
+        out.print(&artifact, || text.map_or_else(|| format!("{artifact:#}"), str::to_owned));
+    } else {
+        let detail = me.show(&id, true).await?;
+        out.print(&detail, || print::detail(&detail));
+    }
+    Ok(())
 }
 
 /// Does something to a feature, and prints where it stands afterwards.
-async fn act(id: &str, out: Printer, action: impl AsyncFnOnce(&Factory) -> Result<()>) -> Result<()> {
-    let factory = factory().await?;
-    action(&factory).await?;
-    let feature = factory.summary(id).await?;
+async fn act(prefix: &str, action: Action, out: Printer) -> Result<()> {
+    let (me, id) = me_at(prefix).await?;
+    let feature = me.act(&id, action).await?;
     out.print(&feature, || print::features(std::slice::from_ref(&feature)));
+    Ok(())
+}
+
+async fn token(command: cli::Token, out: Printer) -> Result<()> {
+    let me = me().await?;
+    match command {
+        cli::Token::Create { name, rights: cli::Rights { read_only, client } } => {
+            let token = me.factory.grant(Grant { name: name.clone(), read_only, client }).await?;
+            me.log("create token", &name, "").await?;
+            out.print(&json!({ "token": token }), || token.clone());
+        }
+        cli::Token::Link { name, rights: cli::Rights { read_only, client } } => {
+            let name = name.unwrap_or("browser".into());
+            let link = me.factory.link(Grant { name: name.clone(), read_only, client }).await?;
+            me.log("create link", &name, "").await?;
+            out.print(&json!({ "link": link }), || link.clone());
+        }
+        cli::Token::List => {
+            let tokens = me.factory.tokens().await?;
+            let rows = tokens.iter().map(|it| {
+                let kind = if it.read_only { "read-only" } else { "operator" }.to_owned()
+                    + if it.unused_link { ", unused link" } else { "" };
+                let until = it.expires_at.map(|at| format!("until {}", local(at))).unwrap_or_default();
+                [it.name.clone(), kind, it.client.clone().unwrap_or("all clients".into()), until]
+            });
+            out.print(&json!({ "tokens": tokens }), || {
+                if tokens.is_empty() { "There is no token.".into() } else { print::table(rows) }
+            });
+        }
+        cli::Token::Revoke { name } => {
+            me.factory.revoke(&name).await?;
+            me.log("revoke token", &name, "").await?;
+            out.print(&json!({ "revoked": name }), || "Revoked.".into());
+        }
+    }
     Ok(())
 }
 
@@ -149,7 +233,7 @@ async fn submit(cli::Submit { specs, project, now, priority, after }: cli::Submi
         (order.priority, order.dependencies) = (priority, ids.map(Iterator::collect));
     }
     let factory = Factory::open(config).await?;
-    let submitted = factory.submit(&orders, now).await?;
+    let submitted = Operator::local(factory.clone(), "command line").submit_orders(&orders, now).await?;
     for (id, _) in submitted.iter().filter(|(_, how)| *how == Submitted::Known) {
         eprintln!("{id} was submitted before with the same criteria, and is not queued again.");
     }
@@ -175,8 +259,14 @@ async fn doctor(project: Option<&str>, out: Printer) -> Result<ExitCode> {
 }
 
 async fn pause(Target { feature, project }: Target, paused: bool, out: Printer) -> Result<()> {
-    let scope = feature.map(Scope::Feature).or(project.map(Scope::Project)).unwrap_or(Scope::All);
-    let pauses = factory().await?.set_paused(&scope, paused).await?;
+    let me = me().await?;
+    let pauses = match feature {
+        Some(prefix) => {
+            me.act(&me.factory.resolve(&prefix).await?, if paused { Action::Pause } else { Action::Resume }).await?;
+            me.pauses().await?
+        }
+        None => me.set_paused(project.as_deref(), paused).await?,
+    };
     out.print(&json!({ "pauses": pauses }), || {
         if pauses.is_empty() { "No pause is left.".into() } else { print::pauses(&pauses).trim().into() }
     });

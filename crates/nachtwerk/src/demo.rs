@@ -11,6 +11,7 @@ use include_dir::{Dir, include_dir};
 use nachtwerk_core::graph::Program;
 use nachtwerk_core::run::Status;
 use nachtwerk_engine::config::{Config, Home};
+use nachtwerk_engine::operator::Operator;
 use nachtwerk_engine::{Error, Factory, Order, Result, Shift, Worker};
 use nachtwerk_sim::model::Rule;
 use nachtwerk_sim::{github, model};
@@ -24,6 +25,8 @@ use crate::{FAILED, work};
 static DEMO: Dir = include_dir!("$CARGO_MANIFEST_DIR/demo");
 
 const KEY: &str = "simulated-key";
+/// How long the simulated model thinks when somebody watches.
+const PACE: std::time::Duration = std::time::Duration::from_millis(800);
 const NOTICE: &str =
     "The model and GitHub are simulated. Everything else is real: sandboxes, git, checks, holdouts and the store.";
 /// Each feature, how it must end, and how often its builder must have run.
@@ -42,7 +45,12 @@ struct Script {
     rules: Vec<Rule>,
 }
 
-pub async fn play(folder: Option<PathBuf>, agent: Program, out: Printer) -> Result<ExitCode> {
+pub async fn play(
+    folder: Option<PathBuf>,
+    agent: Program,
+    serve: Option<std::net::SocketAddr>,
+    out: Printer,
+) -> Result<ExitCode> {
     let folder = prepare(folder)?;
     let script = DEMO.get_file("model.toml").and_then(|file| toml::from_slice::<Script>(file.contents()).ok());
     let provider = model::start(KEY, script.expect("the demo's script is valid").rules).await.at("loopback")?;
@@ -72,11 +80,23 @@ pub async fn play(folder: Option<PathBuf>, agent: Program, out: Printer) -> Resu
     let orders = Order::for_specs(&config, config.project(None)?, &specs).await?;
     orders.iter().try_for_each(|order| order.project.check_credentials(&config, &order.graph))?;
     let factory = Factory::open(config).await?;
-    let worker = Worker::new(factory.clone(), Worker::prepare(&factory).await?, Shift::Once);
-    factory.submit(&orders, true).await?;
-    work::attend(&worker, false, &format!("Five specs are queued for the sample project `tally`. {NOTICE}")).await?;
+    let worker = Worker::new(
+        factory.clone(),
+        Worker::prepare(&factory).await?,
+        if serve.is_some() { Shift::Daemon } else { Shift::Once },
+    );
+    let me = Operator::local(factory.clone(), "demo");
+    me.submit_orders(&orders, true).await?;
+    if serve.is_some() {
+        provider.change(|model| model.delay = PACE);
+        let link = work::serve(&factory, serve).await?;
+        work::attend(&worker, false, false, &format!("{NOTICE} Ctrl-C ends it. Watch at {link}")).await?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    work::attend(&worker, false, false, &format!("Five specs are queued for the sample project `tally`. {NOTICE}"))
+        .await?;
 
-    let features = factory.status(None).await?;
+    let features = me.status(None, true).await?;
     let mut as_scripted = features.len() == SCRIPTED.len() && github.read(|repository| repository.pulls.len()) == 4;
     for (id, status, builds) in SCRIPTED {
         let is_right = |detail: nachtwerk_engine::views::Detail| {

@@ -3,7 +3,9 @@
 
 mod cli;
 mod commands;
+mod csv;
 mod demo;
+mod follow;
 mod print;
 mod progress;
 mod work;

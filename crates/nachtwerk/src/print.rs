@@ -8,7 +8,7 @@ use nachtwerk_core::text::{line, printable};
 use nachtwerk_engine::acceptance::Language;
 use nachtwerk_engine::adopt::Probe;
 use nachtwerk_engine::costs::{CostLine, Costs, Total, Whose};
-use nachtwerk_engine::views::{AuditEntry, Detail, MemoryEntry, StepView, Summary, local};
+use nachtwerk_engine::views::{AuditEntry, Detail, MemoryEntry, StepView, Summary};
 use nachtwerk_engine::{Sighting, Standing};
 use serde::Serialize;
 
@@ -33,23 +33,37 @@ pub struct Outcome {
 }
 
 impl Printer {
-    pub fn print(self, data: &impl Serialize, text: impl FnOnce() -> String) {
+    /// False if nobody reads any more, as after `head`. That is no error.
+    pub fn print(self, data: &impl Serialize, text: impl FnOnce() -> String) -> bool {
         let mut out = BufWriter::new(std::io::stdout().lock());
-        // A reader such as `head` may leave early, and that is no error.
-        let _ = match self.json {
+        let written = match self.json {
             true => serde_json::to_writer_pretty(&mut out, data).map_err(Into::into).and_then(|()| writeln!(out)),
             false => writeln!(out, "{}", printable(text().trim_end())),
         };
+        written.and_then(|()| out.flush()).is_ok()
     }
 }
 
+/// In a terminal, the widest columns are cut until a row fits. The first stays whole, since it names the row.
 pub fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>) -> String {
     let rows: Vec<_> = rows.into_iter().collect();
-    let widths: [_; N] =
+    let mut widths: [_; N] =
         std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let room = rustix::termios::tcgetwinsize(std::io::stdout()).map_or(0, |size| usize::from(size.ws_col));
+    while room > 0
+        && widths.iter().filter(|width| **width > 0).map(|width| width + 2).sum::<usize>() > room
+        && let Some(widest) = widths.iter_mut().skip(1).filter(|width| **width > 8).max()
+    {
+        *widest -= 1;
+    }
     let render = |row: &[String; N]| {
-        let cells =
-            row.iter().zip(widths).filter(|(_, width)| *width > 0).map(|(cell, width)| format!("{cell:width$}  "));
+        let fit =
+            |cell: &String, width| if cell.chars().count() > width { line(cell, width - 1) } else { cell.clone() };
+        let cells = row
+            .iter()
+            .zip(widths)
+            .filter(|(_, width)| *width > 0)
+            .map(|(cell, width)| format!("{:width$}  ", fit(cell, width)));
         cells.collect::<String>().trim_end().to_owned() + "\n"
     };
     rows.iter().map(render).collect()
@@ -67,35 +81,11 @@ fn status(feature: &Summary) -> String {
     marks.iter().filter(|(holds, _)| *holds).fold(feature.status.to_string(), |text, (_, mark)| text + mark)
 }
 
-/// What came of a feature, or what it waits for.
-fn remark(feature: &Summary) -> String {
-    let remark = match feature.status {
-        _ if feature.question.is_some() => feature.question.as_ref().map(|question| question.text.clone()),
-        _ if feature.waits_for.is_some() => feature.waits_for.clone(),
-        Status::Queued => Some(feature.takt.map_or("its project's file is missing or broken".into(), |tick| {
-            format!("waits for the takt of {}", local(tick))
-        })),
-        Status::Running if feature.foreground => {
-            Some(format!("works only while `nachtwerk run … --key {}` does", key(feature)))
-        }
-        Status::Running if !feature.paused && feature.waits_for_slot => {
-            Some("waits for a daemon with a free slot".into())
-        }
-        Status::Delivered | Status::Merged => feature.pull_request.clone().or(feature.branch.clone()),
-        _ => feature.reason.clone(),
-    };
-    remark.unwrap_or_default()
-}
-
-fn key(feature: &Summary) -> &str {
-    feature.parent.as_ref().unwrap_or(&feature.id)
-}
-
 pub fn features(features: &[Summary]) -> String {
     if features.is_empty() {
         return "There are no features yet. Queue one with `nachtwerk submit SPEC`.\n".into();
     }
-    table(features.iter().map(|feature| [feature.id.clone(), status(feature), line(&remark(feature), 160)]))
+    table(features.iter().map(|feature| [feature.id.clone(), status(feature), line(&feature.remark(), 160)]))
 }
 
 pub fn pauses(pauses: &[String]) -> String {
@@ -114,7 +104,7 @@ fn question(feature: &Summary, question: &Question) -> String {
     }
     text += &format!("Answer with: nachtwerk answer {} NUMBER [TEXT]\n", feature.id);
     if feature.foreground {
-        text += &format!("Then repeat your `nachtwerk run` command with `--key {}`.\n", key(feature));
+        text += &format!("Then repeat your `nachtwerk run` command with `--key {}`.\n", feature.key());
     }
     text
 }
@@ -122,12 +112,12 @@ fn question(feature: &Summary, question: &Question) -> String {
 pub fn outcome(outcome: &Outcome) -> String {
     let describe = |feature: &Summary| match &feature.question {
         Some(open) => format!("{}: {}\n{}", feature.id, status(feature), question(feature, open)),
-        None => format!("{}: {}\n{}", feature.id, status(feature), indented(&remark(feature))),
+        None => format!("{}: {}\n{}", feature.id, status(feature), indented(&feature.remark())),
     };
     std::iter::once(&outcome.feature).chain(&outcome.parts).map(describe).collect()
 }
 
-fn step_name(step: &StepView) -> String {
+pub fn step_name(step: &StepView) -> String {
     let counts = [("round", step.round), ("attempt", step.attempt)];
     counts
         .iter()
@@ -140,7 +130,7 @@ pub fn detail(detail: &Detail) -> String {
     let facts = [
         ("Project", Some(feature.project.clone())),
         ("Status", Some(status(feature))),
-        ("", Some(line(&remark(feature), 2000)).filter(|remark| !remark.is_empty() && feature.question.is_none())),
+        ("", Some(line(&feature.remark(), 2000)).filter(|remark| !remark.is_empty() && feature.question.is_none())),
         ("Part of", feature.parent.clone()),
         ("Needs", Some(feature.dependencies.join(", ")).filter(|ids| !ids.is_empty())),
         ("Built on", feature.onto.clone()),

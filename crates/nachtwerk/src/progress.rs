@@ -16,14 +16,19 @@ use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
 /// Prints log lines from now on. The future keeps the live line up to date, and never ends.
-pub fn start(mut running: watch::Receiver<BTreeMap<i64, String>>) -> impl Future<Output = ()> {
+pub fn start(mut running: watch::Receiver<BTreeMap<i64, String>>, json: bool) -> impl Future<Output = ()> {
     let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}").expect("the template is valid");
     let bar = ProgressBar::new_spinner().with_style(style).with_finish(ProgressFinish::AndClear);
     let above = bar.downgrade();
     let lines = tracing_subscriber::fmt::layer().event_format(Line).with_writer(move || Above(above.upgrade()));
+    let lines = if json {
+        tracing_subscriber::fmt::layer().json().with_span_list(false).with_writer(io::stderr).boxed()
+    } else {
+        lines.boxed()
+    };
     tracing_subscriber::registry().with(lines).with(Targets::new().with_target("nachtwerk", Level::INFO)).init();
     async move {
-        while !bar.is_hidden() {
+        while !bar.is_hidden() && !json {
             let steps = running.borrow_and_update().values().cloned().collect::<Vec<_>>().join(" · ");
             let is_idle = steps.is_empty();
             bar.set_message(if is_idle { "waiting".into() } else { steps });

@@ -1,5 +1,6 @@
 //! The two commands that run steps, `run` and `daemon`, and how they stop.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::sync::Arc;
 use nachtwerk_core::run::Status;
 use nachtwerk_core::text::{printable, slug};
 use nachtwerk_engine::config::Project;
+use nachtwerk_engine::operator::Grant;
 use nachtwerk_engine::{Error, Factory, Order, Result, Shift, Worker};
 use nachtwerk_workspace::At;
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -15,7 +17,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::print::{self, Printer};
 use crate::{ESCALATED, FAILED, cli, commands, progress};
 
-pub async fn daemon(once: bool) -> Result<()> {
+pub async fn daemon(once: bool, json: bool) -> Result<()> {
     let config = commands::config()?;
     let names = config.project_names();
     let check = |name: &String| {
@@ -44,17 +46,24 @@ pub async fn daemon(once: bool) -> Result<()> {
     let factory = Factory::open(config).await?;
     let worker =
         Worker::new(factory.clone(), Worker::prepare(&factory).await?, if once { Shift::Once } else { Shift::Daemon });
-    let mut serving = tokio::task::JoinSet::new();
-    let mut greeting = "the factory is running".to_owned();
-    if let Some(address) = factory.config().listen.filter(|_| !once) {
-        let taken =
-            |error| Error::Input(format!("cannot listen on {address}: {error}; change `listen` in nachtwerk.toml"));
-        let listener = tokio::net::TcpListener::bind(address).await.map_err(taken)?;
-        greeting += &format!(" at http://{}", listener.local_addr().map_err(taken)?);
-        serving.spawn(nachtwerk_web::serve(listener, factory.clone()));
-    }
     let projects = if names.is_empty() { format!("none yet in {}", folder.display()) } else { names.join(", ") };
-    attend(&worker, true, &format!("{greeting}; projects: {projects}")).await
+    let mut greeting = format!("the factory is running; projects: {projects}");
+    if !once {
+        greeting += &format!("; sign in at {}", serve(&factory, factory.config().listen).await?);
+    }
+    attend(&worker, true, json, &greeting).await
+}
+
+/// Serves until the process ends, and returns a link to sign in with. Without `chosen`, any port will do if the usual one
+/// is taken, as by a second daemon.
+pub async fn serve(factory: &Arc<Factory>, chosen: Option<SocketAddr>) -> Result<String> {
+    let address = chosen.unwrap_or(factory.config().address());
+    let addresses = [address, SocketAddr::new(address.ip(), if chosen.is_some() { address.port() } else { 0 })];
+    let taken = |error| Error::Input(format!("cannot listen on {address}: {error}; choose another address"));
+    let listener = tokio::net::TcpListener::bind(&addresses[..]).await.map_err(taken)?;
+    factory.announce(listener.local_addr().map_err(taken)?).await?;
+    tokio::spawn(nachtwerk_web::serve(listener, factory.clone()));
+    factory.link(Grant { name: "browser".into(), ..Grant::default() }).await
 }
 
 pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
@@ -88,8 +97,13 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     let site = Worker::prepare(&factory).await?;
     let id = factory.start_foreground(&order, key).await?;
     let worker = Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project });
-    attend(&worker, false, &format!("{id}: if this is interrupted, the same command with `--key {id}` resumes it"))
-        .await?;
+    attend(
+        &worker,
+        false,
+        false,
+        &format!("{id}: if this is interrupted, the same command with `--key {id}` resumes it"),
+    )
+    .await?;
 
     let outcome = print::Outcome { feature: factory.summary(&id).await?, parts: factory.parts_of(&id).await? };
     out.print(&outcome, || print::outcome(&outcome));
@@ -102,7 +116,7 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
 }
 
 /// Works until the worker is finished. With `drains`, a first signal lets running steps end, and only a second kills them.
-pub async fn attend(worker: &Arc<Worker>, drains: bool, greeting: &str) -> Result<()> {
+pub async fn attend(worker: &Arc<Worker>, drains: bool, json: bool, greeting: &str) -> Result<()> {
     // Every sandbox costs a few descriptors, and the usual soft limit is only 1024.
     let mut descriptors = getrlimit(Resource::Nofile);
     descriptors.current = descriptors.current.max(descriptors.maximum.map(|most| most.min(1 << 16)));
@@ -110,7 +124,7 @@ pub async fn attend(worker: &Arc<Worker>, drains: bool, greeting: &str) -> Resul
 
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate()).at("signals")?, signal(SignalKind::interrupt()).at("signals")?);
-    let display = progress::start(worker.running.subscribe());
+    let display = progress::start(worker.running.subscribe(), json);
     tracing::info!("{greeting}");
     let signals = async {
         loop {

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use nachtwerk_core::Digest;
-use nachtwerk_core::run::{Answer, Question, Status};
+use nachtwerk_core::run::{Answer, Question, Status, Task};
 use serde::{Deserialize, Serialize};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::record::PRIORITY;
 use crate::{Delivery, Error, Result, Store, flag, from_json, json_column, text, to_json};
 
 /// A feature with whether it is paused and its open question.
@@ -15,7 +16,8 @@ const SELECT: &str = "SELECT features.*, escalations.question, escalations.numbe
         (SELECT COUNT(*) FROM pauses WHERE scope IN ('all', 'project:' || project, 'feature:' || id)) AS paused,
         (SELECT MIN(cause) FROM steps JOIN pauses ON scope IN (pause, window_pause)
          WHERE status = 'running' AND feature = features.id AND open = 1 AND (ends_at IS NULL OR ends_at > {now})) AS waits_for,
-        (SELECT COUNT(*) FROM steps WHERE status = 'running' AND feature = features.id AND open = 1 AND due_at > {now}) AS worked_on
+        (SELECT COUNT(*) FROM steps WHERE status = 'running' AND feature = features.id AND open = 1 AND due_at > {now}) AS worked_on,
+        (SELECT task FROM steps WHERE status = 'running' AND feature = features.id AND open = 1 ORDER BY id DESC LIMIT 1) AS task
     FROM features LEFT JOIN escalations
         ON escalations.run = features.run AND answer IS NULL AND status IN ('escalated', 'waiting')";
 
@@ -50,6 +52,8 @@ pub struct Feature {
     pub waits_for: Option<String>,
     /// A worker holds one of its steps, or one waits out a fault.
     pub is_worked_on: bool,
+    /// Of its newest open step.
+    pub node: Option<String>,
     pub question: Option<Question>,
     /// The event that raised the question, and its time.
     pub asked: (u64, i64),
@@ -126,6 +130,20 @@ pub enum Filter<'a> {
     Pushed(&'a str),
     /// Those of a project, or with `""` of all, that have not ended.
     UnderWay(&'a str),
+    /// The same, with those that are delivered and open, and the latest of the rest.
+    Recent(&'a str),
+    /// Those of a project that have not ended, or are open.
+    Current(&'a str),
+}
+
+/// An empty text stands for all.
+pub struct Page {
+    pub project: String,
+    pub client: String,
+    pub status: Option<Status>,
+    /// The time of queueing and the id of the last one on the page before.
+    pub before: Option<(i64, String)>,
+    pub limit: usize,
 }
 
 #[derive(Debug)]
@@ -162,6 +180,7 @@ fn feature(row: &AnyRow) -> Result<Feature> {
         held: flag(row, "held")?,
         paused: flag(row, "paused")?,
         is_worked_on: flag(row, "worked_on")?,
+        node: json_column::<Task>(row, "task").unwrap_or_default().map(|task| task.node),
         waits_for: row.try_get("waits_for")?,
         // One unreadable question must not hide every other feature.
         question: json_column(row, "question").unwrap_or_default(),
@@ -181,7 +200,7 @@ fn feature(row: &AnyRow) -> Result<Feature> {
 
 impl Store {
     pub async fn feature(&self, id: &str) -> Result<Option<Feature>> {
-        Ok(self.rows(self.sql(&format!("{SELECT} WHERE id = $1")).bind(id.to_owned()), feature).await?.pop())
+        Ok(self.rows(self.sql(&format!("{SELECT} WHERE id = $1")).bind(text(id)), feature).await?.pop())
     }
 
     /// In the order in which they were queued.
@@ -193,10 +212,66 @@ impl Store {
             Filter::UnderWay(project) => {
                 ("$1 IN ('', project) AND status IN ('queued', 'running', 'waiting', 'escalated')", project)
             }
+            Filter::Recent(project) => (
+                "id IN (SELECT id FROM features WHERE status IN ('queued', 'running', 'waiting', 'escalated', 'delivered') AND closed = 0
+                        UNION SELECT id FROM (SELECT id FROM features WHERE $1 IN ('', project) ORDER BY updated_at DESC LIMIT 50) AS latest)
+                 AND $1 IN ('', project)",
+                project,
+            ),
+            Filter::Current(project) => (
+                "project = $1 AND status IN ('queued', 'running', 'waiting', 'escalated', 'delivered', 'cancelled') AND closed = 0
+                 AND (status <> 'cancelled' OR branch IS NOT NULL)",
+                project,
+            ),
             Filter::PartsOf(parent) => ("parent = $1", parent),
         };
         let query = self.sql(&format!("{SELECT} WHERE {condition} ORDER BY queued_at, id"));
-        self.rows(query.bind(value.to_owned()), feature).await
+        self.rows(query.bind(text(value)), feature).await
+    }
+
+    /// The newest first.
+    pub async fn page(&self, Page { project, client, status, before, limit }: &Page) -> Result<Vec<Feature>> {
+        let conditions = [
+            (!project.is_empty(), "project = $1"),
+            (!client.is_empty(), "LOWER(client) = LOWER($2)"),
+            (status.is_some(), "status = $3"),
+            (true, "(queued_at, id) < ($4, $5)"),
+        ];
+        let conditions: Vec<_> =
+            conditions.iter().filter(|(holds, _)| *holds).map(|(_, condition)| *condition).collect();
+        let (time, id) = before.clone().unwrap_or((i64::MAX, String::new()));
+        let query =
+            self.sql(&format!("{SELECT} WHERE {} ORDER BY queued_at DESC, id DESC LIMIT $6", conditions.join(" AND ")));
+        let query = query.bind(text(project)).bind(text(client)).bind(status.map_or("", Status::as_str));
+        self.rows(query.bind(time).bind(text(&id)).bind(*limit as i64), feature).await
+    }
+
+    /// Those with one of two ids or with this spec id, and their parts.
+    pub async fn named(&self, ids: [&str; 2], spec_id: &str) -> Result<Vec<Feature>> {
+        let own = "SELECT id FROM features WHERE id IN ($1, $2) UNION SELECT id FROM features WHERE spec_id = $3 AND spec_id <> ''";
+        let query =
+            self.sql(&format!("{SELECT} WHERE id IN ({own} UNION SELECT id FROM features WHERE parent IN ({own}))"));
+        self.rows(query.bind(text(ids[0])).bind(text(ids[1])).bind(text(spec_id)), feature).await
+    }
+
+    /// The first few ids that start with `prefix`.
+    pub async fn ids(&self, prefix: &str) -> Result<Vec<String>> {
+        let query = self.sql("SELECT id FROM features WHERE SUBSTR(id, 1, LENGTH($1)) = $1 ORDER BY id LIMIT 6");
+        self.rows(query.bind(text(prefix)), |row| Ok(row.try_get(0)?)).await
+    }
+
+    /// Its waiting steps move too.
+    pub async fn set_priority(&self, feature: &Feature, priority: i64) -> Result<()> {
+        let mut tx = self.begin().await?;
+        let steps = format!(
+            "UPDATE steps SET turn = {} - $2 * {PRIORITY} WHERE feature = $1 AND open = 1 AND turn > {}",
+            feature.queued_at,
+            -(PRIORITY << 10)
+        );
+        for query in ["UPDATE features SET priority = $2 WHERE id = $1", &steps] {
+            self.sql(query).bind(feature.id.clone()).bind(priority).execute(&mut *tx).await?;
+        }
+        Ok(tx.commit().await?)
     }
 
     /// Each project with features that wait for its takt, and the earliest time that one is due from.

@@ -3,11 +3,13 @@
 //! No call is made that a reservation does not cover, and reservations are granted one at a time, so caps hold across
 //! steps and daemons. One that a crash leaves behind goes on counting, since its call may have been billed.
 
+use std::ops::Range;
+
 use nachtwerk_core::budget::{Amount, Micros, Usage};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use crate::{Lease, Result, Store, Tx, flag, text};
+use crate::{Lease, Measure, Result, Store, Tx, flag, text};
 
 #[derive(Clone, Copy, Default)]
 pub struct Call {
@@ -107,6 +109,10 @@ impl Store {
         if standing.reserved != Amount::default() {
             self.enter(&mut tx, lease, booking, Call { counted: standing.reserved, ..Call::default() }, true).await?;
         }
+        if let Some(call) = booking.call.filter(|_| !booking.subscription) {
+            let (measure, amount) = call.cost.map_or((Measure::UnpricedCalls, 1), |cost| (Measure::Cost, cost as i64));
+            self.tally(&mut tx, &lease.feature, measure, [booking.node, booking.model], amount).await?;
+        }
         tx.commit().await?;
         Ok(standing)
     }
@@ -161,16 +167,17 @@ impl Store {
     }
 
     /// For one feature, or for all.
-    pub async fn costs(&self, feature: Option<&str>, by_step: bool, since: i64) -> Result<Vec<CostRow>> {
+    pub async fn costs(&self, feature: Option<&str>, by_step: bool, period: Range<i64>) -> Result<Vec<CostRow>> {
         let condition = if feature.is_some() { "feature = $1" } else { "$1 = ''" };
         let same = ["input", "output", "cache_read", "cache_write", "cost"].map(|column| (column, column));
         let reserved = [("reserved", "CASE WHEN reserved_in IS NOT NULL THEN counted_cost END")];
         let sums = sums(&[&same[..], &reserved].concat());
         let keys = "ledger.client, project, feature, node, model, subscription, ledger.simulated";
+        let Range { start, end } = period;
         let step = if by_step { ", step" } else { "" };
         let query = self.sql(&format!(
             "SELECT {keys}, MIN(step) AS step, COUNT(*) - COUNT(reserved_in) AS calls, COUNT(cost) AS priced, {sums}
-             FROM ledger JOIN features ON features.id = feature WHERE {condition} AND at >= {since}
+             FROM ledger JOIN features ON features.id = feature WHERE {condition} AND at >= {start} AND at < {end}
              GROUP BY {keys}{step} ORDER BY ledger.client, project, feature, MIN(ledger.id)"
         ));
         let read = |row: &AnyRow| {

@@ -3,6 +3,7 @@
 //! A write that returns has been flushed to disk. Every time comes from the database's clock, so workers whose
 //! clocks differ agree on leases.
 
+mod access;
 mod audit;
 mod features;
 mod ledger;
@@ -13,6 +14,7 @@ mod pauses;
 mod record;
 mod results;
 mod steps;
+mod tallies;
 
 use std::path::Path;
 use std::time::Duration;
@@ -24,14 +26,16 @@ use serde::de::DeserializeOwned;
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
 use sqlx::{Any, AnyPool, AssertSqlSafe, Connection, Row, Transaction};
 
+pub use access::{Deed, Token};
 pub use audit::Audited;
-pub use features::{Escalation, Feature, Filter, Origin, Place};
+pub use features::{Escalation, Feature, Filter, Origin, Page, Place};
 pub use ledger::{Booking, Call, Cap, CostRow, Covers, Standing};
 pub use memory::Memo;
 pub use outbox::Notice;
 pub use pauses::{Pause, Scope};
-pub use record::{Change, Delivery, NewRun};
+pub use record::{Change, Delivery, NewRun, Recorded};
 pub use steps::{LEASE, Lease, Step};
+pub use tallies::{DAY, Dimension, Measure};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

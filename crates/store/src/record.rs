@@ -9,10 +9,10 @@ use nachtwerk_core::artifact::Blob;
 use nachtwerk_core::run::{Effect, Event, Status};
 use sqlx::Row;
 
-use crate::{Error, Feature, Lease, Notice, Result, Store, Tx, from_json, text, to_json};
+use crate::{Error, Feature, Lease, Measure, Notice, Result, Store, Tx, from_json, text, to_json};
 
 /// What one level of priority is worth in milliseconds of waiting: more than any feature will.
-const PRIORITY: i64 = 1 << 42;
+pub(crate) const PRIORITY: i64 = 1 << 42;
 
 /// An event and its consequences.
 pub struct Change<'a> {
@@ -30,10 +30,24 @@ pub struct Change<'a> {
     pub blobs: &'a [Blob],
     /// The step that the event ends, with its log.
     pub step: Option<(&'a Lease, &'a str)>,
+    /// That worked at that step, if one did.
+    pub model: &'a str,
     pub delivery: &'a Delivery,
     pub notices: Vec<Notice>,
+    /// How many rounds of building it took, if this is the feature's first delivery.
+    pub delivered_in: Option<u32>,
     /// Present on a run's first event.
     pub new_run: Option<NewRun>,
+}
+
+/// An event with what it belongs to.
+pub struct Recorded {
+    pub run: String,
+    pub number: i64,
+    pub at: i64,
+    pub feature: String,
+    pub client: String,
+    pub event: Event,
 }
 
 pub struct NewRun {
@@ -60,6 +74,7 @@ impl Store {
             self.advance(&mut tx, change).await?;
             self.close(&mut tx, change).await?;
             self.follow(&mut tx, change).await?;
+            self.count_in(&mut tx, change).await?;
         }
         Ok(tx.commit().await?)
     }
@@ -184,7 +199,7 @@ impl Store {
             let answered = self.sql("UPDATE escalations SET answer = $2 WHERE run = $1 AND answer IS NULL");
             answered.bind(change.feature.run.clone()).bind(to_json(answer)).execute(&mut **tx).await?;
         }
-        let is_stopped = matches!(change.event, Event::SpecChanged { .. });
+        let is_stopped = matches!(change.event, Event::SpecChanged { .. } | Event::Rewound { .. });
         if is_stopped {
             // If the run goes on, it asks again.
             let withdrawn = self.sql("DELETE FROM escalations WHERE run = $1 AND answer IS NULL");
@@ -237,6 +252,49 @@ impl Store {
             query.bind(i64::from(feature.simulated)).execute(&mut **tx).await?;
         }
         Ok(())
+    }
+
+    /// Last in the transaction, since other features' steps add to the same rows.
+    async fn count_in(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
+        let feature = &change.feature.id;
+        if let (Some((lease, _)), Event::StepEnded { node, .. }) = (change.step, change.event) {
+            let taken = lease.claimed.elapsed().as_millis() as i64;
+            self.tally(tx, feature, Measure::Milliseconds, [node, change.model], taken).await?;
+        }
+        let asks =
+            change.status == Status::Escalated && change.effects.iter().any(|effect| matches!(effect, Effect::Ask(_)));
+        let rounds = change.delivered_in.map_or(0, i64::from);
+        let counts = [
+            (Measure::Delivered, rounds.min(1)),
+            (Measure::FirstPass, (rounds == 1).into()),
+            (Measure::Rounds, rounds),
+            (Measure::Escalations, asks.into()),
+        ];
+        for (measure, amount) in counts.into_iter().filter(|(_, amount)| *amount > 0) {
+            self.tally(tx, feature, measure, ["", ""], amount).await?;
+        }
+        Ok(())
+    }
+
+    /// The events from the time `from` until `stride` past the first one after `known`. One that cannot be read is left out.
+    pub async fn recorded(&self, from: i64, stride: i64, known: i64) -> Result<Vec<Recorded>> {
+        let query = self.sql(
+            "SELECT events.run, number, at, feature, client, body FROM events JOIN runs ON runs.id = events.run JOIN features ON features.id = feature
+             WHERE at >= $1 AND at <= COALESCE((SELECT MIN(at) FROM events WHERE at > $3), $3) + $2 ORDER BY at, number",
+        );
+        let read = |row: &sqlx::any::AnyRow| {
+            let (run, number, at, feature, client) =
+                (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
+            Ok(from_json(&row.try_get::<String, _>(5)?).ok().map(|event| Recorded {
+                run,
+                number,
+                at,
+                feature,
+                client,
+                event,
+            }))
+        };
+        Ok(self.rows(query.bind(from).bind(stride).bind(known), read).await?.into_iter().flatten().collect())
     }
 
     /// The digest of the graph that a run has pinned.

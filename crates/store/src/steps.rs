@@ -26,6 +26,7 @@ pub struct Lease {
     /// How often a worker vanished while it held this step.
     pub crashes: i64,
     task: String,
+    pub(crate) claimed: std::time::Instant,
 }
 
 impl Lease {
@@ -85,6 +86,7 @@ impl Store {
                 run: row.try_get("run")?,
                 crashes: row.try_get("crashes")?,
                 task: row.try_get("task")?,
+                claimed: std::time::Instant::now(),
             })
         };
         rows.first().map(lease).transpose()
@@ -100,6 +102,15 @@ impl Store {
         let query = self.sql("UPDATE steps SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 AND open = 1");
         let renewed = query.bind(lease.step).bind(lease.epoch).bind(lease_millis()).execute(&self.write).await?;
         if renewed.rows_affected() == 0 { Err(Error::LeaseLost) } else { Ok(()) }
+    }
+
+    /// Adds to what can be read of a running step. Its end replaces all of it.
+    pub async fn extend_log(&self, lease: &Lease, more: &str) -> Result<()> {
+        let query = self.sql(
+            "UPDATE steps SET log = COALESCE(log, '') || $3 WHERE id = $1 AND epoch = $2 AND open = 1 AND LENGTH(COALESCE(log, '')) < 500000",
+        );
+        query.bind(lease.step).bind(lease.epoch).bind(crate::text(more)).execute(&self.write).await?;
+        Ok(())
     }
 
     /// Gives a step back unharmed, for the next worker to start afresh.

@@ -1,14 +1,32 @@
-//! The daemon's HTTP interface. Each route calls one operation of the engine.
+//! The daemon's HTTP interface and the operator's MCP server. Each route and tool calls one operation of the engine.
 
+mod access;
+mod api;
+mod dashboard;
 mod hooks;
+pub mod mcp;
+mod operations;
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
-use axum::Router;
+use axum::routing::get;
+use axum::{Router, middleware};
 use nachtwerk_engine::Factory;
 use tokio::net::TcpListener;
 
+#[derive(Clone)]
+struct App {
+    factory: Arc<Factory>,
+    address: SocketAddr,
+}
+
 pub async fn serve(listener: TcpListener, factory: Arc<Factory>) -> io::Result<()> {
-    axum::serve(listener, Router::new().nest("/api/v1/hooks", hooks::routes()).with_state(factory)).await
+    let app = App { factory: factory.clone(), address: listener.local_addr()? };
+    let guarded =
+        api::routes().merge(dashboard::routes()).layer(middleware::from_fn_with_state(app.clone(), access::guard));
+    // Their callers name this machine as they please, and learn nothing.
+    let open = Router::new().nest("/api/v1/hooks", hooks::routes()).route("/healthz", get(api::health));
+    axum::serve(listener, guarded.with_state(app).merge(open.with_state(factory))).await
 }

@@ -40,7 +40,7 @@ pub(crate) struct Transcript {
 
 impl Transcript {
     /// Secrets go before anything is cut, since half a key would no longer be recognised.
-    pub fn push(&mut self, entry: &Entry, guard: &Guard) {
+    pub fn push(&mut self, entry: &Entry, guard: &Guard, progress: impl FnOnce(String)) {
         let cut = |text: &str, limit| clip(&guard.redact(text), limit);
         let text = match entry {
             Entry::Text(text) => format!("\n[model] {}\n", cut(text.trim(), 30_000)),
@@ -52,6 +52,7 @@ impl Transcript {
             Entry::Plain(text) => cut(text.trim_end(), 2000) + "\n",
         };
         self.kept.push(text.as_bytes());
+        progress(text.clone());
         let follows = matches!(entry, Entry::Result(_) | Entry::Plain(_));
         self.last = clip(&if follows { format!("{}{text}", self.last) } else { text }, 1000);
 

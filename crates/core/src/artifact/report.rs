@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::CriterionKind;
@@ -30,7 +31,7 @@ pub struct TestReport {
 }
 
 /// One thing that is wrong, short enough to act on.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Finding {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub file: Option<String>,
@@ -41,7 +42,7 @@ pub struct Finding {
 
 words! {
     /// What a check's result rests on.
-    #[derive(Default)]
+    #[derive(Default, JsonSchema)]
     Evidence {
         #[default]
         ExitCode = "exit_code",
@@ -53,7 +54,7 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct CheckResult {
     pub command: String,
     pub evidence: Evidence,
@@ -73,7 +74,7 @@ pub struct CheckResult {
     pub output: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct CriterionResult {
     pub id: String,
     pub kind: CriterionKind,
@@ -87,6 +88,7 @@ pub struct CriterionResult {
 
 words! {
     /// All that a builder learns about a holdout.
+    #[derive(JsonSchema)]
     Word {
         Passed = "passed",
         WrongResult = "wrong_result",
@@ -103,6 +105,7 @@ words! {
 
 words! {
     /// The arbiter's word on a disputed holdout.
+    #[derive(JsonSchema)]
     Ruling {
         HoldoutRight = "holdout_right",
         HoldoutWrong = "holdout_wrong",
@@ -110,7 +113,7 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct OwnTest {
     pub id: String,
     pub red: Red,
@@ -118,6 +121,7 @@ pub struct OwnTest {
 
 words! {
     /// How a test was shown able to fail.
+    #[derive(JsonSchema)]
     Red {
         OnBase = "red_on_base",
         OnRevert = "red_on_revert",
@@ -128,7 +132,7 @@ words! {
 }
 
 /// A change that needs the plan's or a human's consent.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
     /// A test's id or a path.
     pub what: String,
@@ -141,6 +145,7 @@ pub struct Change {
 }
 
 words! {
+    #[derive(JsonSchema)]
     How {
         /// A protected path was changed.
         Protected = "protected",
@@ -152,6 +157,7 @@ words! {
 }
 
 words! {
+    #[derive(JsonSchema)]
     Consent {
         /// A test was renamed or moved, and its base version passes.
         Unneeded = "unneeded",

@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Question;
@@ -14,7 +15,7 @@ use crate::{Digest, words};
 
 words! {
     /// The status of a feature.
-    #[derive(Default)]
+    #[derive(Default, JsonSchema)]
     Status {
         #[default]
         Queued = "queued",
@@ -60,8 +61,18 @@ pub enum Event {
         spec: Digest,
         changes: String,
     },
+    /// A human's words to a node. Its running step is to take them up.
+    Told {
+        node: String,
+        text: String,
+    },
+    /// A human wants the run to go on from an earlier node, even after it has ended without a delivery.
+    Rewound {
+        node: String,
+        text: String,
+    },
     Cancelled,
-    /// Its branch is on base, wherever the run stands. The one event that can follow a run's end.
+    /// Its branch is on base, wherever the run stands.
     Merged,
 }
 
@@ -167,7 +178,7 @@ impl Stop {
 }
 
 words! {
-    #[derive(Default)]
+    #[derive(Default, JsonSchema)]
     Choice {
         #[default]
         Retry = "retry",
@@ -177,13 +188,13 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Answer {
     pub choice: Choice,
     pub text: String,
     pub rounds: Option<u32>,
     pub budget: Option<Micros>,
-    /// Who gave it, unless that was the operator.
+    /// Who gave it.
     pub by: Option<String>,
     /// The event that raised the question, if the answer must not go to a later one.
     pub to: Option<u64>,

@@ -4,7 +4,9 @@
 //! the legal transitions; `route` decides what runs next.
 
 mod event;
+mod look;
 mod question;
+mod rewind;
 mod route;
 
 use std::collections::BTreeMap;
@@ -93,6 +95,8 @@ pub enum Illegal {
     NotRunning(String),
     #[error("`{0}` has no such outcome")]
     WrongOutcome(String),
+    #[error("`{0}` has not run yet")]
+    NotReached(String),
     #[error("it is queued once and released once, in that order")]
     OutOfOrder,
 }
@@ -119,7 +123,12 @@ impl Run {
     }
 
     pub fn apply(&mut self, event: &Event) -> Result<Vec<Effect>, Illegal> {
-        if let Some(status) = self.ended.filter(|status| *status == Status::Merged || *event != Event::Merged) {
+        let may_follow = |status| match event {
+            Event::Merged => status != Status::Merged,
+            Event::Rewound { .. } => matches!(status, Status::Cancelled | Status::Rejected | Status::Done),
+            _ => false,
+        };
+        if let Some(status) = self.ended.filter(|status| !may_follow(*status)) {
             return Err(Illegal::Ended(status));
         }
         let mut effects = Vec::new();
@@ -135,6 +144,11 @@ impl Run {
                 (self.base, self.released) = (base.as_ref().unwrap_or(&self.base).clone(), true)
             }
             (Event::StepEnded { node, end }, _) => self.end_step(node, end)?,
+            (Event::Told { node, text }, _) => {
+                let id = self.graph.id(node).filter(|&id| self.nodes[id].phase == Phase::Running);
+                self.nodes[id.ok_or_else(|| Illegal::NotRunning(node.clone()))?].answers.push(text.clone());
+            }
+            (Event::Rewound { node, text }, _) => self.rewind(node, text)?,
             (Event::Merged, _) => (self.ended, self.successor) = (Some(Status::Merged), None),
             (Event::SpecChanged { spec, changes }, _) => {
                 self.nodes
@@ -308,74 +322,6 @@ impl Run {
             self.next_round(id);
         } else {
             self.nodes[id].phase = Phase::Pending;
-        }
-    }
-
-    pub fn graph(&self) -> &Arc<Graph> {
-        &self.graph
-    }
-
-    pub fn events(&self) -> u64 {
-        self.events
-    }
-
-    pub fn base(&self) -> &str {
-        &self.base
-    }
-
-    pub fn is_released(&self) -> bool {
-        self.released
-    }
-
-    pub fn terms(&self) -> Terms {
-        Terms { consents: self.grants.consents.clone(), ..self.terms.clone() }
-    }
-
-    pub fn inputs(&self) -> &BTreeMap<Type, Digest> {
-        &self.inputs
-    }
-
-    pub fn spec(&self) -> Option<&Digest> {
-        self.inputs.get(&Type::Spec)
-    }
-
-    /// The spec with which a new run is to follow this one.
-    pub fn successor(&self) -> Option<&Digest> {
-        self.ended.and(self.successor.as_ref())
-    }
-
-    /// The result that rejected or split the feature.
-    pub fn ending(&self) -> Option<&Finish> {
-        self.finished(self.ending?.0)
-    }
-
-    /// Why the feature was rejected or split, or which nodes failed in a run that is done.
-    pub fn reason(&self) -> String {
-        match (self.ending, self.ended) {
-            (Some((id, _)), _) if !self.graph.nodes[id].private => {
-                self.ending().map(|finish| finish.summary.clone()).unwrap_or_default()
-            }
-            (_, Some(Status::Done)) => self
-                .failures()
-                .filter(|&id| {
-                    self.finished(id).is_some_and(|finish| finish.outcomes.contains(&Outcome::Failed))
-                        || !self.graph.nodes[id].may_fail
-                })
-                .map(|id| format!("`{}` failed.", self.graph.nodes[id].name))
-                .collect::<Vec<_>>()
-                .join(" "),
-            _ => String::new(),
-        }
-    }
-
-    pub fn status(&self) -> Status {
-        match (self.ended, self.asking.map(|id| &self.nodes[id].phase)) {
-            (Some(status), _) => status,
-            _ if self.successor.is_some() || self.terms.doubt.is_some() => Status::Escalated,
-            (_, Some(Phase::Stopped(stop))) if stop.is_approval() => Status::Waiting,
-            (_, Some(_)) => Status::Escalated,
-            _ if self.released => Status::Running,
-            _ => Status::Queued,
         }
     }
 

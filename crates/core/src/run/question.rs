@@ -1,5 +1,6 @@
 //! Turns a stopped node into one question with options. The first option is the recommended one.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Choice, Stop};
@@ -9,6 +10,7 @@ use crate::words;
 
 words! {
     /// Whose problem it is.
+    #[derive(JsonSchema)]
     Problem {
         Spec = "spec",
         Code = "code",
@@ -18,7 +20,7 @@ words! {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Question {
     pub node: String,
     pub problem: Problem,
@@ -32,7 +34,7 @@ pub struct Question {
     pub is_operators: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Offer {
     pub label: String,
     pub choice: Choice,

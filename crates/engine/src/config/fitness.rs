@@ -56,6 +56,16 @@ impl Project {
         {
             return refuse("it is supervised; add an approval with `supervised = true` before the delivery".into());
         }
+        let own =
+            [&self.hosts, &self.setup_hosts, &self.deployment.hosts].into_iter().chain(&self.builder_hosts).flatten();
+        let api = ["localhost", "127.0.0.1", &config.address().ip().to_string()]
+            .map(|host| format!("{host}:{}", config.address().port()));
+        let public = config.url.as_ref().and_then(|url| url.split('/').nth(2));
+        if let Some(host) = own.into_iter().find(|host| api.contains(&host.to_lowercase()) || Some(host.as_str()) == public) {
+            return refuse(format!(
+                "`{host}` is the factory's own API, which no sandbox may reach; take it out of the hosts"
+            ));
+        }
         for kind in kinds() {
             if let Kind::Deploy { command } = kind
                 && !self.deployment.commands.contains_key(command)

@@ -92,6 +92,8 @@ pub struct Config {
     /// The pause after a first fault of the surroundings.
     pub backoff: Option<Time>,
     pub listen: Option<SocketAddr>,
+    /// Where people reach it, if that is through a proxy.
+    pub url: Option<String>,
     pub channels: Channels,
     /// A crontab line, or `off`.
     digest: Option<String>,
@@ -166,6 +168,10 @@ impl Config {
         Ok(Self { home, ..config })
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.listen.unwrap_or(([127, 0, 0, 1], 7878).into())
+    }
+
     pub(crate) fn min_free_disk(&self) -> u64 {
         self.min_free_disk.map_or(1 << 30, |size| size.0)
     }
@@ -175,6 +181,13 @@ impl Config {
     }
 
     pub fn check(&self) -> Result<()> {
+        if self
+            .url
+            .as_ref()
+            .is_some_and(|url| !url.starts_with("http") || url.trim_end_matches('/').split('/').count() != 3)
+        {
+            return Err(Error::Input("`url` must be such as \"https://factory.example\", without a path".into()));
+        }
         self.digest().and(self.check_channels(None))
     }
 

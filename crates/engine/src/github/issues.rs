@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use nachtwerk_connectors::github::Issue;
 use nachtwerk_core::run::{Choice, Event, Problem, Question, Status};
 use nachtwerk_core::text::{fenced, normalised};
-use nachtwerk_store::{Feature, Filter, Origin};
+use nachtwerk_store::{Deed, Feature, Filter, Origin};
 use nachtwerk_workspace::Mirror;
 
 use super::{Errors, Look};
@@ -82,7 +82,8 @@ impl Look<'_> {
         let Some(labelling) = self.github.labelling(issue.number, label).await?.filter(|it| Some(it.id) > last) else {
             return Ok(());
         };
-        if !self.github.may_write(&labelling.actor.unwrap_or_default().login).await? {
+        let actor = labelling.actor.unwrap_or_default().login;
+        if !self.github.may_write(&actor).await? {
             return Ok(());
         }
         let origin = Origin { thread: Some(issue.number), labelled: Some(labelling.id), ..Origin::default() };
@@ -97,6 +98,7 @@ impl Look<'_> {
         };
         let Err(Error::Input(why)) = result else {
             result?;
+            self.log(&actor, "label".into(), &format!("{}#{}", self.project.name, issue.number)).await?;
             return Ok(self.factory.store.set_mark(&mark, &labelling.newest).await?);
         };
         let (id, text) = (format!("refused-{}", labelling.id), format!("This is not queued.\n\n{}", fenced(&why)));
@@ -138,6 +140,15 @@ impl Look<'_> {
         }
     }
 
+    async fn log(&self, login: &str, action: String, subject: &str) -> Result<()> {
+        let (author, client) = (format!("{login} (GitHub)"), self.project.client.clone().unwrap_or_default());
+        Ok(self
+            .factory
+            .store
+            .add_deed(&Deed { author, action, subject: subject.to_owned(), client, ..Deed::default() })
+            .await?)
+    }
+
     async fn listen(&self, feature: &Feature) -> Result<()> {
         let issue = feature.origin.issue();
         if let Some(number) = issue.filter(|_| feature.pull().is_none())
@@ -163,7 +174,9 @@ impl Look<'_> {
             } else if let Some(reply) = reply(own, question) {
                 tracing::info!("{}: answered by {} on GitHub", feature.id, comment.author());
                 let reply = Reply { by: Some(comment.author().to_owned()), ..reply };
-                return self.factory.answer(&feature.id, Reply { to: Some(feature.asked.0), ..reply }).await;
+                let action = format!("answer {}", reply.choice);
+                self.factory.answer(&feature.id, Reply { to: Some(feature.asked.0), ..reply }).await?;
+                return self.log(comment.author(), action, &feature.id).await;
             }
             is_unclear = true;
         }

@@ -251,7 +251,9 @@ impl Factory {
             "detail": clip(&question.detail, 6000), "options": labels, "answer_with": answer_with,
         });
         message.data.extend(data.as_object().cloned().unwrap_or_default());
-        let cost = total(self.store.costs(Some(&feature.id), false, 0).await?.iter().filter(|row| !row.subscription));
+        let cost = total(
+            self.store.costs(Some(&feature.id), false, 0..i64::MAX).await?.iter().filter(|row| !row.subscription),
+        );
         Ok(audience.tell(&message, &if cost.calls > 0 { format!("Cost so far: {cost}") } else { String::new() }))
     }
 }

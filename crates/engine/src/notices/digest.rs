@@ -32,7 +32,7 @@ impl Factory {
         features.retain(|it| it.queue.is_empty() && (it.updated_at >= since || !it.status.has_ended()));
         let moved: HashSet<_> =
             features.iter().filter(|it| it.updated_at >= since && !it.held).map(|it| it.project.clone()).collect();
-        let (summaries, costs) = (self.summaries(features).await?, self.store.costs(None, false, since).await?);
+        let (summaries, costs) = (self.summaries(features).await?, self.store.costs(None, false, since..now).await?);
         for (route, projects) in routes {
             let own: Vec<_> = summaries.iter().filter(|it| projects.contains(&it.project)).collect();
             let mut message = digest(&own, moved.is_disjoint(&projects), is_projects(&route));

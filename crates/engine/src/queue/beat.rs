@@ -4,9 +4,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use nachtwerk_core::artifact::Spec;
 use nachtwerk_core::run::{Event, MAX_FAULTS};
 use nachtwerk_formats::takt::Takt;
-use nachtwerk_store::{Delivery, Filter, Pause};
+use nachtwerk_store::{Delivery, Feature, Filter, Pause};
 use nachtwerk_workspace::Remote;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
@@ -16,7 +17,7 @@ use super::{Verdict, WINDOW, due, judge};
 use crate::config::Project;
 use crate::troubles::Troubles;
 use crate::views::{local, timestamp};
-use crate::{Error, Factory, Result, Worker};
+use crate::{Error, Factory, Result, Worker, order};
 
 /// Each starts git, and all projects may share one takt.
 static LOOKS: Semaphore = Semaphore::const_new(8);
@@ -143,14 +144,32 @@ impl Tending {
 }
 
 impl Factory {
+    /// The features that decide whether a project's queued ones may start, in the order in which they were queued.
+    pub(crate) async fn queue_of(&self, project: &str) -> Result<Vec<Feature>> {
+        let mut features = self.store.features(Filter::Current(project)).await?;
+        let needed = features.iter().filter(|it| it.held).flat_map(|it| it.place.dependencies.clone());
+        for name in needed.collect::<std::collections::BTreeSet<_>>() {
+            let (own, key) = (order::feature_id(project, &order::name_of(&name)), Spec::key(&name));
+            features.extend(
+                self.store
+                    .named([&own, &name.to_lowercase()], &key)
+                    .await?
+                    .into_iter()
+                    .filter(|it| it.project == project),
+            );
+        }
+        features.sort_by(|a, b| (a.queued_at, &a.id).cmp(&(b.queued_at, &b.id)));
+        features.dedup_by(|a, b| a.id == b.id);
+        Ok(features)
+    }
+
     /// With `regardless`, a remote that does not answer holds features back no longer. They start on the base that they
     /// were queued with, and the first step that needs the remote asks a human.
     async fn release(&self, project: &Project, takt: &Takt, regardless: bool) -> Result<()> {
         if !self.store.held_projects().await?.iter().any(|(name, _)| *name == project.name) {
             return Ok(());
         }
-        let (features, now) =
-            (self.store.features(Filter::Project(&project.name)).await?, timestamp(self.store.now().await?));
+        let (features, now) = (self.queue_of(&project.name).await?, timestamp(self.store.now().await?));
         let (scan, mut heads) = (self.last_scan(&project.name).await?, HashMap::new());
         let mut trouble = Ok(());
         for (feature, verdict) in judge(project, takt, &features, scan.as_ref(), now) {

@@ -79,17 +79,16 @@ impl Factory {
     }
 
     /// Starts a trigger or a graph by hand, with a text or a file.
-    pub async fn start_graph(
+    pub(crate) async fn start_graph(
         &self,
-        project: Option<&str>,
+        project: &Arc<Project>,
         name: &str,
         text: String,
         file: Option<&Path>,
     ) -> Result<String> {
-        let project = Arc::new(self.config().project(project)?);
         let here = std::path::absolute(name).ok().filter(|path| path.is_file() && name.contains(['/', '.']));
         let name = here.as_ref().map_or(name.into(), |path| path.to_string_lossy());
-        self.fire(&project, Firing { trigger: &name, key: random_hex(3), text, file, ..Firing::default() }).await
+        self.fire(project, Firing { trigger: &name, key: random_hex(3), text, file, ..Firing::default() }).await
     }
 
     /// Ticks that were missed collapse into one, and a tick is dropped while the last one's feature is under way or open.

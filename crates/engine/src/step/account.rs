@@ -4,8 +4,7 @@
 
 use std::time::Duration;
 
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, ToSpan};
+use jiff::Timestamp;
 use nachtwerk_agents::{Driver, Model, Outage, Room};
 use nachtwerk_core::Digest;
 use nachtwerk_core::budget::{Amount, Micros, Usage, dollars};
@@ -14,6 +13,7 @@ use nachtwerk_store::{Booking, Call, Cap, Covers, Pause, Standing};
 use secrecy::ExposeSecret;
 
 use super::Step;
+use crate::costs::night_and_month;
 use crate::views::{local, timestamp};
 
 /// A database that is away for a moment should not cost a conversation.
@@ -37,15 +37,6 @@ fn scopes(model: &Model) -> [String; 2] {
     let key = model.key.as_ref().map(ExposeSecret::expose_secret);
     let account = format!("account:{}-{}", model.provider, &Digest::of(format!("{} {key:?}", model.url)).short()[..6]);
     [account.clone(), format!("{account}/{}", model.name)]
-}
-
-/// The start and end of the night, from noon to noon, and of the month that `now` is in.
-fn periods(now: Timestamp) -> Result<[[Timestamp; 2]; 2], jiff::Error> {
-    let now = now.to_zoned_datetime(TimeZone::system());
-    let evening = if now.hour() < 12 { now.date().yesterday()? } else { now.date() };
-    let month = now.date().first_of_month();
-    let at = |date: jiff::civil::Date, hour| TimeZone::system().to_timestamp(date.at(hour, 0, 0, 0));
-    Ok([[at(evening, 12)?, at(evening.tomorrow()?, 12)?], [at(month, 0)?, at(month.checked_add(1.month())?, 0)?]])
 }
 
 /// For a cap that features share: its name, and when it starts anew.
@@ -110,7 +101,7 @@ impl Account {
             (Cap { covers: Covers::Run, allowed: step.task.grants.on(step.project.budget()) }, None),
             (Cap { covers: Covers::Step, allowed: step.limits.amount }, None),
         ];
-        let [night, month] = periods(Timestamp::now()).map_err(Halt::environment)?;
+        let [night, month] = night_and_month(Timestamp::now()).map_err(Halt::environment)?;
         let shared = |covers, cost: Micros, name, end| {
             (Cap { covers, allowed: Amount { tokens: u64::MAX, cost } }, Some((name, end)))
         };

@@ -1,19 +1,23 @@
 //! An `agent` step: what the agent is given and may do, and what stands behind its gateway.
 
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use nachtwerk_agents::{Accepted, Access, Assignment, Decision, Driver, Outage, Refusal, Report, Room};
 use nachtwerk_core::artifact::{self, Holdout, TestReport, Type};
 use nachtwerk_core::budget::{Amount, Usage};
 use nachtwerk_core::graph::Kind;
-use nachtwerk_core::run::{Halt, Stop};
+use nachtwerk_core::run::{Event, Halt, Stop};
 use nachtwerk_core::text::{clip, fenced};
 use nachtwerk_verify::{REPORT_VARIABLE, is_instruction, product};
 use nachtwerk_workspace::Stack;
 use serde_json::{Map, Value, json};
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
 
 use super::account::{Account, patiently};
 use super::inputs::Inputs;
@@ -23,6 +27,7 @@ use super::{Made, Step, arbiter};
 const INSTRUCTIONS: [&str; 2] = ["AGENTS.md", "CLAUDE.md"];
 const MAX_INSTRUCTIONS: usize = 40_000;
 const MAX_EARLIER_ATTEMPT: usize = 30_000;
+const TOUCH: Duration = Duration::from_secs(2);
 
 /// What a builder may submit besides its artifacts.
 const DISPUTE: &str = "dispute";
@@ -90,8 +95,10 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str) -> Result<Ma
     let has_arbiter = kinds().any(|kind| matches!(kind, Kind::Verify { arbiter: Some(_) }));
     let plain = step.assignment(prompt, message, access, inputs, driver, &account);
     let library = Library::open(step, plain.inputs.clone()).await?;
+    let ((progress, grown), interrupt) = (mpsc::unbounded_channel(), plain.interrupt.clone());
     let assignment = Assignment {
         stack,
+        progress,
         earlier_attempt: step.earlier_attempt().await?,
         gives: node
             .gives
@@ -106,7 +113,11 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str) -> Result<Ma
         has_checks: access != Access::Explore && !step.commands.checks.is_empty(),
         ..plain
     };
-    let Report { result, commit, transcript } = step.employ(assignment, account, Duty::Node(library)).await;
+    let _ = step.model.set(account.model.name.clone());
+    let Report { result, commit, transcript } = tokio::select! {
+        report = step.employ(assignment, account, Duty::Node(library)) => report,
+        never = step.keep_in_touch(grown, interrupt) => match never {},
+    };
     Ok(match result {
         Ok(Accepted { artifacts, disputes }) => Made {
             build: node.is_builder().then_some(commit),
@@ -159,6 +170,8 @@ impl Step {
             guard: self.guard.clone(),
             is_instruction,
             tasks: self.tasks.clone(),
+            progress: mpsc::unbounded_channel().0,
+            interrupt: CancellationToken::new(),
             patience: self.patience,
             workspace: self.workspace.clone(),
             environment: self.environment.clone(),
@@ -173,6 +186,28 @@ impl Step {
 
     pub(super) async fn employ(self: &Arc<Self>, assignment: Assignment, account: Account, duty: Duty) -> Report {
         nachtwerk_agents::run(assignment, Arc::new(Desk { step: self.clone(), account, duty })).await
+    }
+
+    /// Lets humans read along, and interrupts the agent when one has told it something that it has not heard.
+    async fn keep_in_touch(
+        &self,
+        mut grown: mpsc::UnboundedReceiver<String>,
+        interrupt: CancellationToken,
+    ) -> Infallible {
+        let (store, mut seen) = (&self.factory.store, 0);
+        loop {
+            tokio::time::sleep(TOUCH).await;
+            let more: String = std::iter::from_fn(|| grown.try_recv().ok()).collect();
+            if !more.is_empty() {
+                let _ = store.extend_log(&self.lease, &more).await;
+            }
+            let events = store.events(&self.feature.run, seen).await.unwrap_or_default();
+            seen += events.len() as u64;
+            let is_new = |it: &Event| matches!(it, Event::Told { node, text } if *node == self.task.node && !self.task.answers.contains(text));
+            if events.iter().any(is_new) {
+                interrupt.cancel();
+            }
+        }
     }
 
     /// What the attempts that were cut short did, so that this one goes on where they stopped.

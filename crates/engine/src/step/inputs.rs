@@ -76,7 +76,7 @@ impl Step {
                         json!({ "commit": build.commit, "base": build.base }).to_string(),
                     )?;
                     if diffs && build.base == self.workspace.base() {
-                        self.restore(Some(build.clone())).await?;
+                        self.factory.restore(&self.workspace, Some(build.clone())).await?;
                         let diff = self.workspace.diff(&build.base, &build.commit, false).await?;
                         inputs.add(format!("{name}.diff"), String::from_utf8_lossy(&diff).into_owned())?;
                     }

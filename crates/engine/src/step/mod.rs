@@ -46,6 +46,7 @@ pub(crate) struct Done {
     pub log: String,
     pub delivery: Delivery,
     pub notices: Vec<Notice>,
+    pub model: String,
     pub is_private: bool,
 }
 
@@ -58,6 +59,7 @@ impl From<Halt> for Done {
             log: String::new(),
             delivery: Delivery::default(),
             notices: Vec::new(),
+            model: String::new(),
             is_private: false,
         }
     }
@@ -127,6 +129,8 @@ struct Step {
     commit: String,
     /// The last holdout that this step submitted passed on base.
     was_built_already: AtomicBool,
+    /// For an agent: the one that it was given.
+    model: std::sync::OnceLock<String>,
 }
 
 pub(crate) async fn execute(worker: &Worker, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {
@@ -149,6 +153,7 @@ pub(crate) async fn execute(worker: &Worker, feature: &Feature, task: &Task, lea
     // Artifacts were redacted before they were validated.
     Done {
         is_private: step.node().private,
+        model: step.model.get().cloned().unwrap_or_default(),
         end: step.guard.redact_all(done.end),
         log: step.guard.redact(&done.log),
         ..done
@@ -185,6 +190,7 @@ impl Step {
             config: factory.config(),
             live,
             was_built_already: AtomicBool::new(false),
+            model: Default::default(),
             lease: lease.clone(),
             feature: feature.clone(),
             task: task.clone(),
@@ -193,24 +199,8 @@ impl Step {
             project,
             workspace,
         };
-        step.restore(start).await?;
+        factory.restore(&step.workspace, start).await?;
         Ok(step)
-    }
-
-    /// Brings a build's commits from the store into the workspace, unless they were made there.
-    async fn restore(&self, mut build: Option<BuildResult>) -> Result<()> {
-        let mut packs = Vec::new();
-        while let Some(missing) = build {
-            if self.workspace.has(&missing.commit).await? {
-                break;
-            }
-            packs.extend(missing.pack);
-            build = self.factory.load(missing.parent.as_ref()).await?;
-        }
-        for pack in packs.iter().rev() {
-            self.workspace.import(self.factory.store.blob(pack).await?).await?;
-        }
-        Ok(())
     }
 
     fn node(&self) -> &Node {
@@ -344,7 +334,25 @@ impl Step {
             }
             Err(halt) => StepEnd::Halted { halt, snapshot: build },
         };
-        Ok(Done { end, blobs, log, delivery, notices, is_private: false })
+        Ok(Done { end, blobs, log, delivery, notices, model: String::new(), is_private: false })
+    }
+}
+
+impl Factory {
+    /// Brings a build's commits from the store into the workspace, unless they were made there.
+    pub(crate) async fn restore(&self, workspace: &Arc<Workspace>, mut build: Option<BuildResult>) -> Result<()> {
+        let mut packs = Vec::new();
+        while let Some(missing) = build {
+            if workspace.has(&missing.commit).await? {
+                break;
+            }
+            packs.extend(missing.pack);
+            build = self.load(missing.parent.as_ref()).await?;
+        }
+        for pack in packs.iter().rev() {
+            workspace.import(self.store.blob(pack).await?).await?;
+        }
+        Ok(())
     }
 }
 

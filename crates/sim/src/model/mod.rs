@@ -30,6 +30,7 @@ pub struct Model {
     pub hold: Option<String>,
     /// The next streamed reply to such a request stops after its first event.
     pub stall: Option<String>,
+    pub delay: std::time::Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -110,7 +111,10 @@ async fn reply(
     })?;
     let is_held = |model: &Model| model.hold.as_ref().is_some_and(|text| request.opening.contains(text));
     let _ = shared.subscribe().wait_for(|state| !is_held(&state.now)).await;
-    let mut stalls = false;
+    let (mut stalls, delay) = (false, shared.borrow().now.delay);
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
+    }
     shared.send_modify(|state| stalls = state.now.stall.take_if(|text| request.opening.contains(&*text)).is_some());
     Ok(api.write(&request, &turn.for_tools(&request.tools), stalls))
 }

@@ -79,6 +79,8 @@ fn change<'a>(feature: &'a Feature, number: u64, effects: Vec<Effect>) -> Change
         step: None,
         delivery: &NOTHING,
         notices: Vec::new(),
+        model: "",
+        delivered_in: None,
         new_run: (number == 1).then(|| NewRun { graph: Digest::of("graph"), after: None }),
     }
 }
@@ -187,7 +189,7 @@ async fn the_ledger_tells_unknown_from_zero(store: Store) {
         let standing = store.book(&lease, &Booking { call, ..booking(20, &caps) }).await.unwrap();
         assert_eq!((standing.used, standing.reserved), (vec![money(used)], money(20.min(100 - used))));
     }
-    let [row] = &store.costs(None, false, 0).await.unwrap()[..] else { panic!("one node, one model") };
+    let [row] = &store.costs(None, false, 0..i64::MAX).await.unwrap()[..] else { panic!("one node, one model") };
     assert_eq!((row.calls, row.unpriced, row.cost, row.reserved, row.usage.input), (3, 2, 7, 10, 9_000_000_000));
 }
 

@@ -1,0 +1,111 @@
+//! Who may use the API, and what humans have done. A token is known only by its hash.
+
+use sqlx::Row;
+use sqlx::any::AnyRow;
+
+use crate::{Result, Store, flag, text};
+
+#[derive(Clone, Debug, Default)]
+pub struct Token {
+    pub name: String,
+    pub may_act: bool,
+    /// Empty for all.
+    pub client: String,
+    /// It is good only for signing in, once.
+    pub is_link: bool,
+    pub created_at: i64,
+    pub expires_at: Option<i64>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Deed {
+    pub id: i64,
+    pub at: i64,
+    pub author: String,
+    pub action: String,
+    /// A feature, a project or a token.
+    pub subject: String,
+    pub client: String,
+}
+
+const VALID: &str = "(expires_at IS NULL OR expires_at > {now})";
+
+fn token(row: &AnyRow) -> Result<Token> {
+    Ok(Token {
+        name: row.try_get("name")?,
+        may_act: flag(row, "may_act")?,
+        client: row.try_get("client")?,
+        is_link: flag(row, "is_link")?,
+        created_at: row.try_get("created_at")?,
+        expires_at: row.try_get("expires_at")?,
+    })
+}
+
+impl Store {
+    /// False if the name is taken.
+    pub async fn add_token(&self, new: &Token, hash: &str) -> Result<bool> {
+        self.sql("DELETE FROM tokens WHERE expires_at <= {now}").execute(&self.write).await?;
+        let query = self
+            .sql(
+                "INSERT INTO tokens (name, hash, may_act, client, is_link, created_at, expires_at)
+                 VALUES ($1, $2, $3, $4, $5, {now}, NULLIF($6, 0)) ON CONFLICT DO NOTHING",
+            )
+            .bind(text(&new.name))
+            .bind(hash.to_owned())
+            .bind(i64::from(new.may_act))
+            .bind(text(&new.client))
+            .bind(i64::from(new.is_link))
+            .bind(new.expires_at.unwrap_or(0));
+        Ok(query.execute(&self.write).await?.rows_affected() == 1)
+    }
+
+    pub async fn token(&self, hash: &str) -> Result<Option<Token>> {
+        let query = self.sql(&format!("SELECT * FROM tokens WHERE hash = $1 AND is_link = 0 AND {VALID}"));
+        Ok(self.rows(query.bind(hash.to_owned()), token).await?.pop())
+    }
+
+    /// Turns a link into the token `new`, under the same name. Of several callers at once, one gets true.
+    pub async fn redeem(&self, link: &str, new: &str, lifetime: i64) -> Result<bool> {
+        let query = self.sql(&format!(
+            "UPDATE tokens SET hash = $2, is_link = 0, expires_at = {{now}} + $3 WHERE hash = $1 AND is_link = 1 AND {VALID}"
+        ));
+        Ok(query.bind(link.to_owned()).bind(new.to_owned()).bind(lifetime).execute(&self.write).await?.rows_affected()
+            == 1)
+    }
+
+    pub async fn tokens(&self) -> Result<Vec<Token>> {
+        self.rows(self.sql(&format!("SELECT * FROM tokens WHERE {VALID} ORDER BY created_at, name")), token).await
+    }
+
+    pub async fn revoke(&self, name: &str) -> Result<bool> {
+        Ok(self.sql("DELETE FROM tokens WHERE name = $1").bind(text(name)).execute(&self.write).await?.rows_affected()
+            == 1)
+    }
+
+    pub async fn add_deed(&self, deed: &Deed) -> Result<()> {
+        let query = self.sql("INSERT INTO deeds (at, author, action, subject, client) VALUES ({now}, $1, $2, $3, $4)");
+        let query = [&deed.author, &deed.action, &deed.subject, &deed.client]
+            .into_iter()
+            .fold(query, |query, it| query.bind(text(it)));
+        query.execute(&self.write).await?;
+        Ok(())
+    }
+
+    /// The newest first, of one client or with `""` of all.
+    pub async fn deeds(&self, client: &str, before: i64, limit: i64) -> Result<Vec<Deed>> {
+        let query = self.sql(
+            "SELECT * FROM deeds WHERE id < $2 AND ($1 = '' OR LOWER(client) = LOWER($1)) ORDER BY id DESC LIMIT $3",
+        );
+        let deed = |row: &AnyRow| {
+            Ok(Deed {
+                id: row.try_get("id")?,
+                at: row.try_get("at")?,
+                author: row.try_get("author")?,
+                action: row.try_get("action")?,
+                subject: row.try_get("subject")?,
+                client: row.try_get("client")?,
+            })
+        };
+        self.rows(query.bind(text(client)).bind(before).bind(limit), deed).await
+    }
+}

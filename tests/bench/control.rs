@@ -37,7 +37,7 @@ const PATHS: [&str; 17] = [
     "/features/f500/timeline",
     "/features/f500/artifacts",
     "/features/f500/diff",
-    "/features/f500/steps/500001",
+    "/features/f500/steps/500002",
     "/figures",
     "/actions",
     "/api/v1/overview",

@@ -31,7 +31,7 @@ async fn a_token_allows_what_it_was_made_for_until_it_is_revoked(world: World) {
         assert_eq!(reader.send(path, body.clone()).await.0, 403, "{path}");
     }
     assert_eq!(reader.get("/features/p-hello").await["status"], "waiting");
-    let mut events = reader.events(None).await;
+    let mut events = reader.events(Some("0")).await;
     events.next().await.unwrap();
 
     world.ok("token revoke reader");
@@ -75,14 +75,22 @@ async fn a_link_works_once_and_its_cookie_only_for_our_own_pages() {
     world.edit("home/nachtwerk.toml", "\nurl", "\n#url");
     let (_daemon, api) = serve(&world);
     let link = world.ok("token link").out;
-    let signed_in = http().get(link.trim()).send().await.unwrap();
+    assert_eq!(http().get(link.trim()).send().await.unwrap().status(), 200);
+    let sign_in = || {
+        let request =
+            api.anonymous(Method::POST, "/signin").header("content-type", "application/x-www-form-urlencoded");
+        request.body(link.trim().split_once('?').unwrap().1.to_owned()).send()
+    };
+    let signed_in = sign_in().await.unwrap();
     let cookie = signed_in.headers()["set-cookie"].to_str().unwrap();
     has(cookie, "HttpOnly; SameSite=Lax");
     has(signed_in.headers()["content-security-policy"].to_str().unwrap(), "default-src 'none'");
-    assert_eq!(http().get(link.trim()).send().await.unwrap().status(), 401);
+    assert_eq!(sign_in().await.unwrap().status(), 401);
 
     let pause = async |headers: &[(&str, &str)]| {
-        let request = api.anonymous(Method::POST, "/api/v1/pauses").header("cookie", cookie.split(';').next().unwrap());
+        let request = api.anonymous(Method::POST, "/api/v1/pauses").basic_auth("proxy", Some("login"));
+        let request =
+            request.header("cookie", format!("other=Jürgen; {}", cookie.split(';').next().unwrap()).into_bytes());
         let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
         request.json(&json!({ "paused": true })).send().await.unwrap().status().as_u16()
     };
@@ -96,6 +104,8 @@ async fn a_link_works_once_and_its_cookie_only_for_our_own_pages() {
     world.edit("home/nachtwerk.toml", "\n#url", "\nurl");
     crate::world::bounded(async { while pause(&named).await != 200 {} }).await;
     assert!(world.ok("token link").out.starts_with("https://factory.example.invalid/signin?token="));
+    world.ok("token revoke browser");
+    assert_eq!(pause(&named).await, 401);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -116,4 +126,20 @@ async fn no_sandbox_reaches_the_api_and_no_project_may_list_it() {
     world.edit("home/nachtwerk.toml", "127.0.0.1:0", address);
     world.project(BUILDER, &format!("hosts = ['{address}']"));
     has(world.call(&["submit", "hello.md"]).exits(2).err, address);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_neither_reads_nor_answers_what_concerns_money() {
+    let mut world = World::new();
+    let _provider = world.model(vec![rule("", [implement(), done()])]).await;
+    world.project(BUILDER, "client = 'ÄRZTE'\n[budget]\nmax_cost = 0.01");
+    has(&world.night()["question"], "$0.01");
+    let (_daemon, api) = serve(&world);
+    let theirs = api.with_token(&world, "theirs --client ärzte");
+    for path in ["/overview", "/features", "/features/p-hello", "/features/p-hello/steps/1"] {
+        let reply = theirs.get(path).await;
+        has(&reply, "p-hello");
+        lacks(reply, "$0.01");
+    }
+    assert_eq!(theirs.send("/features/p-hello/actions", json!({ "action": "retry" })).await.0, 403);
 }

@@ -29,12 +29,16 @@ fn ids(page: &Value) -> Vec<String> {
 async fn submitting_twice_queues_once_and_pages_leave_nothing_out(world: World) {
     world.project(GATE, "");
     let (_daemon, api) = serve(&world);
-    for name in ["a", "b", "c", "a", "d", "e"] {
-        assert_eq!(api.post("/features", json!({ "name": name, "spec": SPEC })).await["id"], format!("p-{name}"));
+    for name in ["a", "b", "c", "a.md", "d", "e"] {
+        assert_eq!(
+            api.post("/features", json!({ "name": name, "spec": SPEC })).await["id"],
+            format!("p-{}", &name[..1])
+        );
     }
     let (status, refusal) = api.send("/features", json!({ "name": "f", "spec": "# No criteria" })).await;
     assert_eq!(status, 400);
     has(refusal, "criteria");
+    assert_eq!(api.send("/pauses", json!({ "projet": "p", "paused": true })).await.0, 400);
     api.post("/features/p-c/actions", json!({ "action": "cancel" })).await;
     assert_eq!(api.send("/features/p-c/actions", json!({ "action": "cancel" })).await.0, 409);
 
@@ -58,7 +62,7 @@ async fn the_stream_resumes_where_it_was_left(world: World) {
     let mut events = api.events(None).await;
     world.ok("submit hello.md --now");
     let (id, queued) = events.next().await.unwrap();
-    assert_eq!([&queued["feature"], &queued["event"]], ["p-hello", "queued"]);
+    assert_eq!([&queued["feature"], &queued["event"], &queued["status"]], ["p-hello", "queued", "waiting"]);
     drop(events);
 
     world.ok("answer p-hello approve");
@@ -83,7 +87,7 @@ async fn a_message_reaches_the_running_agent_which_keeps_its_files(mut world: Wo
     daemon.until("p-hello: delivered");
     assert_eq!(world.git("git diff --name-only main nachtwerk/p-hello"), "greet\nkept");
     has(api.get("/features/p-hello/diff").await, "+echo hello $1");
-    has(world.call(&["tell", "p-hello", "late"]).exits(2).err, "no such agent");
+    has(world.call(&["tell", "p-hello", "late"]).exits(2).err, "is not running");
 }
 
 async fn a_retry_from_a_node_forgets_only_what_followed_it(world: World) {
@@ -100,6 +104,46 @@ async fn a_retry_from_a_node_forgets_only_what_followed_it(world: World) {
     world.ok("daemon --once");
     assert_eq!(world.steps("p-hello"), ["a passed", "b passed", "c failed", "b passed", "c failed"]);
     assert_eq!(world.show("p-hello")["escalations"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn going_back_spares_earlier_work_drops_its_verdict_and_delivers_nothing_twice() {
+    let world = World::new();
+    let nodes = "never = { kind = 'command', run = 'true', when = 'build.failed', gives = ['note'] }
+        big = { kind = 'command', run = 'true', takes = ['never.note?'] }
+        post = { kind = 'command', run = 'false', after = ['out', 'big'] }";
+    world.project(&[COMMAND_BUILDER, DELIVERY, nodes].concat(), "checks = ['true']");
+    let before = world.night()["steps"].as_array().unwrap().len();
+    has(world.call(&["retry", "p-hello", "--from", "build"]).exits(2).err, "deliver it again");
+    world.ok("retry p-hello --from post");
+    world.ok("daemon --once");
+    assert_eq!(world.steps("p-hello")[before..], ["post failed"]);
+
+    let world = World::new();
+    let gate = "accept = { kind = 'verify', takes = ['build.build_result'] }\nok = { kind = 'approval', question = 'Go?', after = ['accept'] }";
+    world.project(&[COMMAND_BUILDER, gate].concat(), "checks = ['true']");
+    assert_eq!(world.night()["acceptance"]["passed"], true);
+    has(world.call(&["retry", "p-hello", "--from", "accept", "hint"]).exits(2).err, "cannot read");
+    world.ok("retry p-hello --from build");
+    assert_eq!(world.show("p-hello")["acceptance"], Value::Null);
+    world.ok("daemon --once");
+    world.write("hello.md", format!("{SPEC}- AC-2: It is polite.\n"));
+    world.ok("submit hello.md");
+    has(world.call(&["retry", "p-hello", "--from", "accept"]).exits(2).err, "answer that first");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_message_that_comes_as_the_agent_ends_is_still_heard() {
+    let mut world = World::new();
+    let provider = world.model(vec![rule("A message: politely", [done()]), rule("", [implement(), done()])]).await;
+    world.project(&[BUILDER, DELIVERY].concat(), "checks = ['true']");
+    world.ok("submit hello.md --now");
+    world.ok("tell p-hello politely");
+    world.ok("daemon --once");
+    assert_eq!(
+        (requests(&provider, "A message").is_empty(), &world.show("p-hello")["status"]),
+        (false, &json!("delivered"))
+    );
 }
 
 async fn figures_keep_simulated_work_apart(mut world: World) {
@@ -174,6 +218,7 @@ async fn holdouts_are_shown_only_to_an_operator_who_asks() {
     for path in ["/features/p-hello/artifacts", "/features/p-hello/steps/1", "/api/v1/features/p-hello/steps/3"] {
         has(api.page(&format!("{path}?holdouts=true")).await.1, SECRET);
     }
+    assert_eq!(api.get("/features/p-hello/steps/1").await["prompt"], Value::Null);
     let builder = api.get("/features/p-hello/steps/2?holdouts=true").await;
     assert_eq!(
         [&builder["prompt"], &builder["given"][0]["name"], &builder["given"][1]],
@@ -249,4 +294,21 @@ async fn generated_requests_meet_no_server_error_and_replies_fit_the_description
         .out,
         "Tested: 15",
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_answer_never_goes_to_a_later_question() {
+    let world = World::new();
+    let draft = "draft = { kind = 'command', run = 'echo Blue > $NACHTWERK_OUT/note.md', gives = ['note'] }";
+    world.project(&format!("{draft}\ngate = {{ kind = 'approval', question = 'Go?', takes = ['draft.note'] }}"), "");
+    let first = world.night();
+    assert_eq!(first["question"]["detail"], "Blue");
+    for line in ["cancel p-hello", "retry p-hello --now", "daemon --once"] {
+        world.ok(line);
+    }
+    let (_daemon, api) = serve(&world);
+    let answer = |to: &Value| json!({ "action": "answer", "choice": "1", "question_id": to["question_id"] });
+    assert_eq!(api.send("/features/p-hello/actions", answer(&first)).await.0, 409);
+    api.post("/features/p-hello/actions", answer(&world.show("p-hello"))).await;
+    has(world.ok("actions").out, "answer Approve");
 }

@@ -17,6 +17,7 @@ pub struct Browser {
 }
 
 impl Browser {
+    /// Signs in with the link.
     pub async fn open(world: &World, url: &str) -> Self {
         let (home, mut command) = (tempfile::tempdir().unwrap(), world.sealed("chromedriver"));
         command
@@ -38,6 +39,8 @@ impl Browser {
         let session = browser.call("", json!({ "capabilities": { "alwaysMatch": wanted } })).await;
         browser.url += &format!("/{}", session["sessionId"].as_str().unwrap());
         browser.visit(url).await;
+        browser.click("//button[. = 'Sign in']").await;
+        browser.find("//nav").await;
         browser
     }
 
@@ -61,11 +64,11 @@ impl Browser {
         element.as_object().unwrap().values().next().unwrap().as_str().unwrap().to_owned()
     }
 
-    /// The page may be replaced between finding the element and using it.
+    /// The page may be replaced between finding the element and using it, and what has just moved takes no click.
     async fn use_element(&self, xpath: &str, action: &str, body: Value) {
         loop {
             let reply = self.try_call(&format!("/element/{}/{action}", self.find(xpath).await), &body).await;
-            if reply["error"] != "stale element reference" {
+            if !matches!(reply["error"].as_str(), Some("stale element reference" | "element click intercepted")) {
                 return assert!(reply.is_null(), "{xpath}: {}", reply["message"]);
             }
         }

@@ -43,11 +43,11 @@ async fn an_operator_submits_watches_and_answers_without_reloading() {
     browser.press(&format!("short{TAB}{ENTER}")).await;
     browser.find(&node("out", "done")).await;
     assert_eq!(browser.evaluate("window.stays").await, true);
-    has(&world.show("p-hello")["escalations"][0]["answer"]["by"], "browser-");
+    has(&world.show("p-hello")["escalations"][0]["answer"]["by"], "browser#");
 
     browser.click("//button[. = 'Sign out']").await;
     browser.find("//h1[. = 'Sign in']").await;
-    lacks(world.ok("token list").out, "browser-");
+    lacks(world.ok("token list").out, "browser#");
 }
 
 #[tokio::test(flavor = "multi_thread")]

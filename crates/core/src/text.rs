@@ -21,7 +21,12 @@ pub fn line(text: &str, limit: usize) -> String {
 
 /// `text` without the control characters that would drive a terminal or be refused by Postgres.
 pub fn printable(text: &str) -> String {
-    text.chars().filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
+    let mut pieces = text.split("\x1b[");
+    let first = pieces.next();
+    // What is left of a colour code would only be noise.
+    let rest = pieces
+        .map(|it| it.trim_start_matches(|c: char| c.is_ascii_digit() || c == ';').strip_prefix('m').unwrap_or(it));
+    first.into_iter().chain(rest).flat_map(str::chars).filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
 }
 
 /// `text` in a Markdown code fence that nothing inside it can close.

@@ -80,6 +80,7 @@ pub(crate) fn night_and_month(now: Timestamp) -> std::result::Result<[[Timestamp
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Selection {
     pub feature: Option<String>,
     pub project: Option<String>,

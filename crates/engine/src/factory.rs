@@ -330,7 +330,8 @@ impl Factory {
             notices: self.notices(feature, run, event, &effects, with).await?,
             new_run: None,
             model: with.model,
-            delivered_in: (status == Status::Delivered && feature.origin.repairs.is_none()).then(|| run.rounds()),
+            delivered_in: (status == Status::Delivered && feature.origin.repairs.is_none())
+                .then(|| run.rounds().max(1)),
             effects,
         })
     }

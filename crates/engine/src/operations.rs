@@ -380,7 +380,10 @@ impl Factory {
                     Event::Told { node: node.to_owned(), text: format!("A message: {}", self.redact(feature, text)) };
                 return self.record(feature, &event, &With::default()).await.map(drop);
             }
-            [] => format!("no such agent of `{}` is running; to go back to one, retry from its node", feature.id),
+            [] => {
+                let source = Illegal::NotRunning(node.unwrap_or("an agent").into());
+                return Err(Error::Illegal { feature: feature.id.clone(), source });
+            }
             _ => format!("several agents are running; name one of {}", readers.join(", ")),
         };
         Err(Error::Input(why))

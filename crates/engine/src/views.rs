@@ -232,12 +232,12 @@ impl Factory {
                 Status::Running => !feature.waits_for.as_ref().is_some_and(|why| why.starts_with(queue::WINDOW)),
                 _ => waits.get(&feature.id).is_some_and(|wait| wait.1.as_deref() == Some(DUE)),
             },
+            question_id: feature.question.as_ref().map(|_| feature.question_id()),
             issue: feature.origin.issue(),
             client: feature.client,
             node: feature.node,
             updated_at: timestamp(feature.updated_at),
             closed: feature.closed,
-            question_id: feature.question.as_ref().map(|_| feature.asked.0),
             takt: waits.get(&feature.id).and_then(|wait| wait.0),
             waits_for: feature.waits_for.or_else(|| waits.remove(&feature.id)?.1).or_else(|| {
                 (feature.closed && feature.status != Status::Merged)
@@ -336,13 +336,14 @@ impl Factory {
 
     /// The newest verification, with the reviews of the same build.
     async fn acceptance(&self, feature: &Feature, spec: Option<&Spec>, steps: &[Step]) -> Result<Option<Acceptance>> {
-        let current = || steps.iter().filter(|step| step.run == feature.run);
+        let run = self.replay(feature).await?;
+        let current = || steps.iter().filter(|step| step.run == feature.run && !run.has_forgotten(&step.task));
         let given = |step, ty| artifacts(step)?.get(&ty);
         let Some((verify, report)) = current().rev().find_map(|step| Some((step, given(step, Type::TestReport)?)))
         else {
             return Ok(None);
         };
-        let (graph, mut reviews) = (self.graph(&feature.run).await?, Vec::new());
+        let (graph, mut reviews) = (run.graph(), Vec::new());
         let is_open = |step: &Step| graph.id(&step.task.node).is_some_and(|node| !graph.nodes[node].private);
         for step in current().filter(|step| step.task.start == verify.task.start && is_open(step)).collect::<Vec<_>>() {
             reviews.extend(self.load(given(step, Type::Review)).await?);

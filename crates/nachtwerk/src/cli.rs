@@ -317,7 +317,7 @@ pub enum Token {
     },
     /// List the tokens and signed-in browsers
     List,
-    /// End a token or a browser's sign-in at once
+    /// End a token, or the sign-ins of all links of that name
     Revoke { name: String },
 }
 

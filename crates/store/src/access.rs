@@ -77,9 +77,15 @@ impl Store {
         self.rows(self.sql(&format!("SELECT * FROM tokens WHERE {VALID} ORDER BY created_at, name")), token).await
     }
 
+    /// With those of the links of that name.
     pub async fn revoke(&self, name: &str) -> Result<bool> {
-        Ok(self.sql("DELETE FROM tokens WHERE name = $1").bind(text(name)).execute(&self.write).await?.rows_affected()
-            == 1)
+        Ok(self
+            .sql("DELETE FROM tokens WHERE SUBSTR(name || '#', 1, LENGTH($1) + 1) = $1 || '#'")
+            .bind(text(name))
+            .execute(&self.write)
+            .await?
+            .rows_affected()
+            > 0)
     }
 
     pub async fn add_deed(&self, deed: &Deed) -> Result<()> {

@@ -110,10 +110,18 @@ impl Feature {
         self.delivery.pull_request.as_ref()?.rsplit('/').next()?.parse().ok()
     }
 
+    fn run_number(&self) -> u64 {
+        self.run.rsplit('#').next().and_then(|number| number.parse().ok()).unwrap_or(1)
+    }
+
+    /// No other question of this feature has it, in any of its runs.
+    pub fn question_id(&self) -> u64 {
+        (self.run_number() << 32) + self.asked.0
+    }
+
     /// The same feature with the id of its next run.
     pub fn next_run(&self) -> Self {
-        let number = self.run.rsplit('#').next().and_then(|number| number.parse().ok()).unwrap_or(1_u32) + 1;
-        Self { run: format!("{}#{number}", self.id), ..self.clone() }
+        Self { run: format!("{}#{}", self.id, self.run_number() + 1), ..self.clone() }
     }
 
     /// Clients take turns. A project without one is its own.
@@ -130,7 +138,7 @@ pub enum Filter<'a> {
     Pushed(&'a str),
     /// Those of a project, or with `""` of all, that have not ended.
     UnderWay(&'a str),
-    /// The same, with those that are delivered and open, and the latest of the rest.
+    /// The same, with those that are delivered and open or changed within a day, and the latest of the rest.
     Recent(&'a str),
     /// Those of a project that have not ended, or are open.
     Current(&'a str),
@@ -214,6 +222,7 @@ impl Store {
             }
             Filter::Recent(project) => (
                 "id IN (SELECT id FROM features WHERE status IN ('queued', 'running', 'waiting', 'escalated', 'delivered') AND closed = 0
+                        UNION SELECT id FROM features WHERE updated_at >= (SELECT {now} - 86400000)
                         UNION SELECT id FROM (SELECT id FROM features WHERE $1 IN ('', project) ORDER BY updated_at DESC LIMIT 50) AS latest)
                  AND $1 IN ('', project)",
                 project,

@@ -47,6 +47,8 @@ pub struct Recorded {
     pub at: i64,
     pub feature: String,
     pub client: String,
+    /// The feature's, now.
+    pub status: String,
     pub event: Event,
 }
 
@@ -76,10 +78,20 @@ impl Store {
             self.follow(&mut tx, change).await?;
             self.count_in(&mut tx, change).await?;
         }
+        // After all that can wait for a lock, so that an event's time is close to its commit.
+        for Change { feature, number, event, .. } in changes {
+            self.sql("INSERT INTO events (run, number, body, at, simulated) VALUES ($1, $2, $3, {now}, $4)")
+                .bind(feature.run.clone())
+                .bind(*number as i64)
+                .bind(to_json(event))
+                .bind(i64::from(feature.simulated))
+                .execute(&mut *tx)
+                .await?;
+        }
         Ok(tx.commit().await?)
     }
 
-    /// Appends the event. Updating the run's row first makes concurrent writers take turns.
+    /// Updating the run's row first makes concurrent writers take turns.
     async fn advance(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
         let Change { feature, delivery, .. } = change;
         let (number, simulated) = (change.number as i64, i64::from(feature.simulated));
@@ -90,13 +102,6 @@ impl Store {
         if counted.bind(feature.run.clone()).bind(number).execute(&mut **tx).await?.rows_affected() == 0 {
             return Err(Error::Conflict);
         }
-        self.sql("INSERT INTO events (run, number, body, at, simulated) VALUES ($1, $2, $3, {now}, $4)")
-            .bind(feature.run.clone())
-            .bind(number)
-            .bind(to_json(change.event))
-            .bind(simulated)
-            .execute(&mut **tx)
-            .await?;
         self.sql(
             "UPDATE features SET status = $2, held = $3, reason = $4, commit_id = COALESCE($5, commit_id),
                  branch = COALESCE($6, branch), pull_request = COALESCE($7, pull_request), onto = COALESCE($8, onto),
@@ -221,16 +226,17 @@ impl Store {
         let feature = change.feature;
         let effects = change.effects.iter().map(|effect| match effect {
             Effect::Start(task) => self
-                .sql(
+                .sql(&format!(
                     "INSERT INTO steps (run, feature, project, queue, turn, task, due_at, pause, window_pause, share, simulated)
-                     VALUES ($1, $2, $3, $4, $5, $6, {now} + $7, NULLIF($8, ''), NULLIF($9, ''), $10, $11)",
-                )
+                     VALUES ($1, $2, $3, $4, (SELECT $5 - priority * {PRIORITY} FROM features WHERE id = $2), $6, {{now}} + $7,
+                         NULLIF($8, ''), NULLIF($9, ''), $10, $11)",
+                ))
                 .bind(feature.run.clone())
                 .bind(feature.id.clone())
                 .bind(feature.project.clone())
                 .bind(feature.queue.clone())
                 // Early steps go first, so that a question reaches the spec's author while they are still there.
-                .bind(if change.held { i64::MIN } else { feature.queued_at - feature.place.priority * PRIORITY })
+                .bind(if change.held { i64::MIN / 2 } else { feature.queued_at })
                 .bind(to_json(task))
                 .bind(if task.faults > 0 { change.pause.as_millis() as i64 } else { 0 })
 .bind(task.pause.as_deref().map(text).unwrap_or_default())
@@ -254,7 +260,7 @@ impl Store {
         Ok(())
     }
 
-    /// Last in the transaction, since other features' steps add to the same rows.
+    /// Late in the transaction, since other features' steps add to the same rows.
     async fn count_in(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
         let feature = &change.feature.id;
         if let (Some((lease, _)), Event::StepEnded { node, .. }) = (change.step, change.event) {
@@ -279,10 +285,11 @@ impl Store {
     /// The events from the time `from` until `stride` past the first one after `known`. One that cannot be read is left out.
     pub async fn recorded(&self, from: i64, stride: i64, known: i64) -> Result<Vec<Recorded>> {
         let query = self.sql(
-            "SELECT events.run, number, at, feature, client, body FROM events JOIN runs ON runs.id = events.run JOIN features ON features.id = feature
+            "SELECT events.run, number, at, feature, client, body, status FROM events JOIN runs ON runs.id = events.run JOIN features ON features.id = feature
              WHERE at >= $1 AND at <= COALESCE((SELECT MIN(at) FROM events WHERE at > $3), $3) + $2 ORDER BY at, number",
         );
         let read = |row: &sqlx::any::AnyRow| {
+            let status = row.try_get(6)?;
             let (run, number, at, feature, client) =
                 (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
             Ok(from_json(&row.try_get::<String, _>(5)?).ok().map(|event| Recorded {
@@ -291,6 +298,7 @@ impl Store {
                 at,
                 feature,
                 client,
+                status,
                 event,
             }))
         };

@@ -8,6 +8,8 @@ function showLocalTimes() {
   for (const time of all("time")) time.textContent = new Date(time.dateTime).toLocaleString(undefined, style);
 }
 
+const movedAt = new Map();
+
 // What the reader has typed, unfolded or focused outlasts the new page.
 function replace(page) {
   const old = document.querySelector("main"), active = document.activeElement;
@@ -15,7 +17,13 @@ function replace(page) {
   const twins = (within) => all(focusable, within).filter((it) => it.outerHTML === active.outerHTML && it.form?.id === active.form?.id);
   const next = page.querySelector("main"), twin = twins(next)[twins(old).indexOf(active)];
   const selection = [active.selectionStart, active.selectionEnd];
+  const places = new Map(all("form[id]", old).map((form) => [form.id, form.offsetTop]));
   old.replaceWith(next);
+  // A click that was meant for one card must not hit the one that has taken its place.
+  for (const form of all("form[id]", next)) {
+    if (places.get(form.id) !== form.offsetTop) movedAt.set(form.id, Date.now());
+    form.animate({ pointerEvents: ["none", "none"] }, Math.max(0, (movedAt.get(form.id) ?? 0) + 800 - Date.now()));
+  }
   for (const was of all("details[id], input[id], select[id], textarea[id], form[id]", old)) {
     const now = document.getElementById(was.id);
     if (!now) continue;
@@ -24,7 +32,7 @@ function replace(page) {
     else if (was.matches("select") || was.value !== was.defaultValue) now.value = was.value;
     if (was.checked) now.checked = true;
   }
-  twin?.focus({ preventScroll: true });
+  (twin ?? (old.contains(active) ? next : null))?.focus({ preventScroll: true });
   if (selection[0] != null) twin?.setSelectionRange(...selection);
   document.title = page.title;
   showLocalTimes();
@@ -51,7 +59,10 @@ async function refresh() {
 function listen() {
   const live = document.getElementById("live"), feature = location.pathname.match(/^\/features\/([^/]+)/)?.[1];
   const events = new EventSource("/api/v1/events");
-  events.onopen = () => ((live.textContent = ""), refresh());
+  events.onopen = () => {
+    if (live.textContent) for (const note of all("#live, form .error")) note.textContent = "";
+    refresh();
+  };
   events.onmessage = (event) => (!feature || JSON.parse(event.data).feature.startsWith(feature)) && refresh();
   events.onerror = () => {
     live.textContent = "Offline";
@@ -75,6 +86,7 @@ document.addEventListener("submit", async (event) => {
   const body = {};
   for (const field of all("input, select, textarea", form).concat(button?.name ? [button] : [])) {
     body[field.name] = field.type === "checkbox" ? field.checked : "number" in field.dataset ? Number(field.value) : field.value;
+    if (field.type === "number" && field.value === "") delete body[field.name];
     if ("flag" in field.dataset) body[field.name] = field.value === "true";
   }
   form.ariaBusy = "true";
@@ -84,6 +96,7 @@ document.addEventListener("submit", async (event) => {
   [form.ariaBusy, now.querySelector(".error").textContent] = [null, reply.error ?? ""];
   if (reply.error) return;
   if ("opens" in form.dataset) return location.assign("/features/" + reply.id);
+  if ("home" in form.dataset) return location.assign("/");
   now.reset();
   refresh();
 });
@@ -91,6 +104,6 @@ document.addEventListener("submit", async (event) => {
 document.addEventListener("visibilitychange", watch);
 // A running step's transcript grows without an event, and so do pauses and spend.
 let beats = 0;
-setInterval(() => (stale || document.querySelector("[data-running]") || ++beats % 15 === 0) && refresh(), 2000);
+setInterval(() => (stale || document.querySelector("[data-running]") || ++beats % 2 === 0) && refresh(), 2000);
 showLocalTimes();
 watch();

@@ -85,13 +85,16 @@ impl App {
 
     pub fn secret<'a>(&self, headers: &'a HeaderMap) -> Option<&'a str> {
         let name = self.cookie_name() + "=";
-        match text(headers, header::AUTHORIZATION) {
-            Some(value) => {
-                value.split_once(' ').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|it| it.1.trim())
-            }
-            None => text(headers, header::COOKIE)?.split(';').find_map(|pair| pair.trim().strip_prefix(&name)),
-        }
+        // Other programs on this host set cookies too, with any bytes in them.
+        let pairs = headers.get_all(header::COOKIE).iter().flat_map(|all| all.as_bytes().split(|byte| *byte == b';'));
+        bearer(headers)
+            .or(pairs.filter_map(|pair| str::from_utf8(pair).ok()).find_map(|pair| pair.trim().strip_prefix(&name)))
     }
+}
+
+fn bearer(headers: &HeaderMap) -> Option<&str> {
+    let (scheme, token) = text(headers, header::AUTHORIZATION)?.split_once(' ')?;
+    scheme.eq_ignore_ascii_case("bearer").then_some(token.trim())
 }
 
 pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Response {
@@ -99,8 +102,7 @@ pub async fn guard(State(app): State<App>, request: Request, next: Next) -> Resp
     let host = text(headers, header::HOST).unwrap_or_default();
     let origin = text(headers, header::ORIGIN).map(|origin| origin.split_once("://").map_or(origin, |(_, host)| host));
     let is_own_page = origin.is_some_and(|origin| origin == host || app.public_host().as_deref() == Some(origin));
-    let is_browser =
-        !headers.contains_key(header::AUTHORIZATION) && (origin.is_some() || headers.contains_key(header::COOKIE));
+    let is_browser = bearer(headers).is_none() && (origin.is_some() || headers.contains_key(header::COOKIE));
     let mut response = if !app.is_ours(host) {
         Refusal(StatusCode::MISDIRECTED_REQUEST, "this is not the factory's name; set `url` in nachtwerk.toml".into())
             .into_response()

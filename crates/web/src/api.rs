@@ -11,6 +11,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
+use futures_util::{StreamExt, stream};
 use nachtwerk_engine::Factory;
 use nachtwerk_engine::operator::News;
 use schemars::generate::SchemaSettings;
@@ -67,7 +68,8 @@ pub async fn health(State(factory): State<Arc<Factory>>) -> (StatusCode, &'stati
 async fn events(State(app): State<App>, SignedIn(me): SignedIn, headers: HeaderMap) -> Result<Response, Refusal> {
     let since = headers.get("last-event-id").and_then(|id| id.to_str().ok()?.parse().ok());
     let (feed, secret) = (me.feed(since).await?, Arc::<str>::from(app.secret(&headers).unwrap_or_default()));
-    let stream = futures_util::stream::unfold(feed, move |mut feed| {
+    let start = stream::iter([Ok(Event::default().id(feed.since.to_string()))]);
+    let stream = stream::unfold(feed, move |mut feed| {
         let (factory, secret) = (app.factory.clone(), secret.clone());
         async move {
             let news = tokio::time::timeout(RECHECK, feed.next()).await.ok().transpose().ok()?;
@@ -77,7 +79,7 @@ async fn events(State(app): State<App>, SignedIn(me): SignedIn, headers: HeaderM
             Some((Ok::<_, Infallible>(news.map_or_else(|| Event::default().comment(""), event)), feed))
         }
     });
-    Ok(([("x-accel-buffering", "no")], Sse::new(stream).keep_alive(KeepAlive::default())).into_response())
+    Ok(([("x-accel-buffering", "no")], Sse::new(start.chain(stream)).keep_alive(KeepAlive::default())).into_response())
 }
 
 fn description() -> Value {
@@ -115,7 +117,7 @@ fn description() -> Value {
     let stream = json!({ "description": "Each event's data", "content": content("text/event-stream", outputs.subschema_for::<News>().to_value()) });
     paths["/api/v1/events"]["get"] = json!({
         "operationId": "events",
-        "summary": "Server-sent events. After `Last-Event-ID` nothing is missed, and the last few seconds are repeated",
+        "summary": "Server-sent events. After `Last-Event-ID` nothing is missed, and the 30 seconds before it are repeated",
         "parameters": [{ "name": "Last-Event-ID", "in": "header", "schema": { "type": "string" } }],
         "responses": { "200": stream, "4XX": refused },
     });

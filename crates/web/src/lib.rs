@@ -11,6 +11,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use axum::http::StatusCode;
 use axum::routing::get;
 use axum::{Router, middleware};
 use nachtwerk_engine::Factory;
@@ -24,8 +25,12 @@ struct App {
 
 pub async fn serve(listener: TcpListener, factory: Arc<Factory>) -> io::Result<()> {
     let app = App { factory: factory.clone(), address: listener.local_addr()? };
-    let guarded =
-        api::routes().merge(dashboard::routes()).layer(middleware::from_fn_with_state(app.clone(), access::guard));
+    let wrong_method =
+        async || access::Refusal(StatusCode::METHOD_NOT_ALLOWED, "use another method; see /openapi.json".into());
+    let guarded = api::routes()
+        .merge(dashboard::routes())
+        .method_not_allowed_fallback(wrong_method)
+        .layer(middleware::from_fn_with_state(app.clone(), access::guard));
     // Their callers name this machine as they please, and learn nothing.
     let open = Router::new().nest("/api/v1/hooks", hooks::routes()).route("/healthz", get(api::health));
     axum::serve(listener, guarded.with_state(app).merge(open.with_state(factory))).await

@@ -66,14 +66,17 @@ where
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct Nothing {}
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct Of {
     feature: String,
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct Into {
     feature: String,
     /// Include what may quote holdouts.
@@ -82,6 +85,7 @@ struct Into {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct OfStep {
     feature: String,
     step: i64,
@@ -98,6 +102,7 @@ struct Act {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct Start {
     /// Needed if there are several.
     project: Option<String>,
@@ -110,6 +115,7 @@ struct Start {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct Pause {
     /// Without it, the whole factory.
     project: Option<String>,
@@ -117,6 +123,7 @@ struct Pause {
 }
 
 #[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 struct After {
     /// The `next` of the page before.
     after: Option<String>,

@@ -187,7 +187,7 @@ async fn tunnel(client: TcpStream, hosts: &[String], notes: &Notes) -> io::Resul
     }
 }
 
-fn allows(hosts: &[String], host: &str, port: u16) -> bool {
+pub fn allows(hosts: &[String], host: &str, port: u16) -> bool {
     let is_name = host.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte));
     let matches = |allowed: &str| {
         let (name, ports) = allowed.rsplit_once(':').map_or((allowed, None), |(name, port)| (name, Some(port)));

@@ -132,7 +132,11 @@ fn typed<T: DeserializeOwned + Serialize>(
 fn check_known<'a>(named: impl Iterator<Item = &'a str>, spec: Option<&Spec>, wrong: &mut Vec<String>) {
     let mut seen: HashSet<_> =
         spec.iter().flat_map(|spec| &spec.criteria).map(|criterion| criterion.id.clone()).collect();
-    wrong.extend(named.filter(|id| seen.insert(id.to_string())).map(|id| format!("the spec has no criterion `{id}`")));
+    wrong.extend(
+        named
+            .filter(|id| seen.insert(id.to_string()))
+            .map(|id| format!("the spec has no criterion `{id}`; leave it out")),
+    );
 }
 
 /// Requires that `named` holds every criterion of the spec and nothing else.

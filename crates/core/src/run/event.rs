@@ -223,6 +223,8 @@ pub struct Task {
     /// Of the innermost loop; 1 outside loops.
     pub round: u32,
     pub attempt: u32,
+    /// The number of the event that led to it.
+    pub event: u64,
     /// Faults in a row so far, for the pause before this attempt.
     pub faults: u32,
     /// It cannot start while this pause is in force.

@@ -106,6 +106,7 @@ impl Run {
     /// How many rounds building has taken.
     pub fn rounds(&self) -> u32 {
         let builders = (0..self.nodes.len()).filter(|&id| self.graph.nodes[id].is_builder());
-        builders.flat_map(|id| self.graph.outwards(id)).map(|id| self.nodes[id].round).max().unwrap_or(0).max(1)
+        let rounds = |id| self.graph.outwards(id).map(|id| self.nodes[id].round).chain([self.nodes[id].attempt.min(1)]);
+        self.forgotten_rounds + builders.flat_map(rounds).max().unwrap_or(0)
     }
 }

@@ -47,6 +47,8 @@ pub struct Run {
     ended: Option<Status>,
     /// What reviewers sent back. It is remembered if the run ends well, which shows that it could be mended.
     lessons: Vec<String>,
+    /// Of building, before a human went back.
+    forgotten_rounds: u32,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -59,6 +61,10 @@ struct NodeState {
     snapshot: Option<Digest>,
     answers: Vec<String>,
     answered: bool,
+    /// A message has come since its step was made.
+    is_behind: bool,
+    /// The event by which a human last went back to before it.
+    forgotten_in: u64,
     previous: BTreeMap<Type, Digest>,
     /// For a loop: the current round, the rounds that humans added, and the newest artifacts of earlier rounds.
     round: u32,
@@ -87,7 +93,7 @@ enum Phase {
 pub enum Illegal {
     #[error("it has already ended as {0}")]
     Ended(Status),
-    #[error("it has no open question")]
+    #[error("it has no open question, or another one by now")]
     NoQuestion,
     #[error("its question is answered with {0}")]
     WrongChoice(&'static str),
@@ -97,6 +103,12 @@ pub enum Illegal {
     WrongOutcome(String),
     #[error("`{0}` has not run yet")]
     NotReached(String),
+    #[error("that would deliver it again; to change a pull request, retry without a node")]
+    Pushed,
+    #[error("its question is about the whole run; answer that first")]
+    Undecided,
+    #[error("`{0}` cannot read a hint; go back to an agent, or leave the text out")]
+    Deaf(String),
     #[error("it is queued once and released once, in that order")]
     OutOfOrder,
 }
@@ -119,6 +131,7 @@ impl Run {
             ending: None,
             ended: None,
             lessons: Vec::new(),
+            forgotten_rounds: 0,
         }
     }
 
@@ -146,7 +159,9 @@ impl Run {
             (Event::StepEnded { node, end }, _) => self.end_step(node, end)?,
             (Event::Told { node, text }, _) => {
                 let id = self.graph.id(node).filter(|&id| self.nodes[id].phase == Phase::Running);
-                self.nodes[id.ok_or_else(|| Illegal::NotRunning(node.clone()))?].answers.push(text.clone());
+                let state = &mut self.nodes[id.ok_or_else(|| Illegal::NotRunning(node.clone()))?];
+                state.answers.push(text.clone());
+                state.is_behind = true;
             }
             (Event::Rewound { node, text }, _) => self.rewind(node, text)?,
             (Event::Merged, _) => (self.ended, self.successor) = (Some(Status::Merged), None),
@@ -196,6 +211,10 @@ impl Run {
         let id = running.ok_or_else(|| Illegal::NotRunning(name.to_owned()))?;
         let state = &mut self.nodes[id];
         let (phase, snapshot) = match end {
+            StepEnd::Finished(finish) if state.is_behind => {
+                state.resumes = true;
+                (Phase::Pending, &finish.artifacts.get(&Type::BuildResult).cloned())
+            }
             StepEnd::Finished(finish) => {
                 let possible = self.graph.nodes[id].outcomes();
                 if finish.outcomes.is_empty() || !finish.outcomes.iter().all(|outcome| possible.contains(outcome)) {

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::{Illegal, NodeState, Phase, Run};
+use super::{Illegal, NodeState, Phase, Run, Task};
 use crate::graph::Kind;
 
 impl Run {
@@ -16,26 +16,48 @@ impl Run {
         let id = graph.id(name).filter(has_run).ok_or_else(|| Illegal::NotReached(name.to_owned()))?;
         let mut forgotten: HashSet<_> = graph.outwards(id).last().into_iter().collect();
         for &later in &graph.top {
-            let node = &graph.nodes[later];
-            // A node may have been skipped only because the run was ending, or a delivery because of any failure.
-            let is_open = self.nodes[later].phase == Phase::Skipped || matches!(node.kind, Kind::Deliver { .. });
-            if is_open || node.waits_for.iter().any(|earlier| forgotten.contains(earlier)) {
+            if graph.nodes[later].waits_for.iter().any(|earlier| forgotten.contains(earlier)) {
                 forgotten.insert(later);
             }
         }
-        if self.ending.is_some_and(|(ender, _)| graph.outwards(ender).any(|it| forgotten.contains(&it))) {
-            self.ending = None;
-        } else if let Some((_, status)) = self.ending {
-            return Err(Illegal::Ended(status));
+        let members = || forgotten.iter().flat_map(|&top| graph.inside(top).into_iter().chain([top]));
+        let has_pushed = |id: usize| {
+            matches!(graph.nodes[id].kind, Kind::Deliver { .. })
+                && matches!(self.nodes[id].phase, Phase::Running | Phase::Finished(..))
+        };
+        // An approval, a check or a command cannot read, so its loop is told, unless the words may concern a holdout.
+        let reader = match graph.nodes[id].kind {
+            Kind::Agent { .. } | Kind::Loop { .. } => Some(id),
+            Kind::Command { .. } if graph.loop_around(id).is_none() => Some(id),
+            _ => graph.loop_around(id).filter(|_| !graph.nodes[id].private),
+        };
+        match self.ending {
+            _ if self.successor.is_some() || self.terms.doubt.is_some() => return Err(Illegal::Undecided),
+            _ if members().any(has_pushed) => return Err(Illegal::Pushed),
+            _ if reader.is_none() && !text.is_empty() => return Err(Illegal::Deaf(name.to_owned())),
+            Some((ender, status)) if members().all(|id| id != ender) => return Err(Illegal::Ended(status)),
+            _ => {}
         }
-        for member in forgotten.into_iter().flat_map(|top| graph.inside(top).into_iter().chain([top])) {
+        let rounds = self.rounds();
+        for member in members() {
             let answers = std::mem::take(&mut self.nodes[member].answers);
-            self.nodes[member] = NodeState { answers, answered: true, ..NodeState::default() };
+            self.nodes[member] =
+                NodeState { answers, answered: true, forgotten_in: self.events + 1, ..NodeState::default() };
         }
-        // The steps of the other nodes are stopped with these, and start again.
-        self.nodes.iter_mut().filter(|node| node.phase == Phase::Running).for_each(|node| node.phase = Phase::Pending);
-        self.nodes[id].answers.extend(Some(text.trim().to_owned()).filter(|text| !text.is_empty()));
-        (self.asking, self.ended, self.successor) = (None, None, None);
+        self.forgotten_rounds += rounds - self.rounds();
+        // The steps of the other nodes are stopped with these. A node may have been skipped only because the run was ending.
+        for node in self.nodes.iter_mut().filter(|node| matches!(node.phase, Phase::Running | Phase::Skipped)) {
+            node.phase = Phase::Pending;
+        }
+        if let Some(reader) = reader.filter(|_| !text.is_empty()) {
+            self.nodes[reader].answers.push(text.to_owned());
+        }
+        (self.asking, self.ending, self.ended) = (None, None, None);
         Ok(())
+    }
+
+    /// Whether a human has since gone back to before this task.
+    pub fn has_forgotten(&self, task: &Task) -> bool {
+        self.graph.id(&task.node).is_some_and(|id| task.event < self.nodes[id].forgotten_in)
     }
 }

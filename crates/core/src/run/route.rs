@@ -95,6 +95,7 @@ impl Run {
         } else {
             self.nodes[id].phase = Phase::Running;
             self.nodes[id].attempt += 1;
+            self.nodes[id].is_behind = false;
             effects.push(Effect::Start(self.task(id)));
         }
     }
@@ -264,6 +265,7 @@ impl Run {
             node: node.name.clone(),
             round: self.graph.loop_around(id).map_or(1, |parent| self.nodes[parent].round),
             attempt: state.attempt,
+            event: self.events,
             faults: state.faults,
             pause: state.pause.clone(),
             resumes: state.resumes,

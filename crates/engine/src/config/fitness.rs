@@ -4,6 +4,7 @@ use nachtwerk_agents::Driver;
 use nachtwerk_core::artifact::Type;
 use nachtwerk_core::graph::{Graph, Kind, Node, Staff};
 use nachtwerk_store::Feature;
+use nachtwerk_workspace::allows;
 use nachtwerk_workspace::sandbox::check_toolchains;
 
 use super::{Config, Project, Secret};
@@ -58,12 +59,19 @@ impl Project {
         }
         let own =
             [&self.hosts, &self.setup_hosts, &self.deployment.hosts].into_iter().chain(&self.builder_hosts).flatten();
-        let api = ["localhost", "127.0.0.1", &config.address().ip().to_string()]
-            .map(|host| format!("{host}:{}", config.address().port()));
-        let public = config.url.as_ref().and_then(|url| url.split('/').nth(2));
-        if let Some(host) = own.into_iter().find(|host| api.contains(&host.to_lowercase()) || Some(host.as_str()) == public) {
+        let (address, public) = (config.address(), config.url.as_ref().and_then(|url| url.split('/').nth(2)));
+        let public = public.map(|it| {
+            it.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse().ok()?))).unwrap_or((it, 443))
+        });
+        let ip = address.ip().to_string();
+        let api: Vec<_> =
+            ["localhost", "127.0.0.1", &ip].into_iter().map(|host| (host, address.port())).chain(public).collect();
+        let leads_there = |host: &&String| {
+            api.iter().any(|(name, port)| allows(std::slice::from_ref(host), &name.to_lowercase(), *port))
+        };
+        if let Some(host) = own.into_iter().find(leads_there) {
             return refuse(format!(
-                "`{host}` is the factory's own API, which no sandbox may reach; take it out of the hosts"
+                "`{host}` covers the factory's own API, which no sandbox may reach; take it out of the hosts"
             ));
         }
         for kind in kinds() {

@@ -74,27 +74,26 @@ impl Factory {
         let none = || Error::Input("no daemon has run yet; start `nachtwerk daemon`, which prints a link".into());
         let url = self.config().url.clone().or(announced).ok_or_else(none)?;
         let token =
-            self.issue(Grant { name: format!("{}-{}", line(&grant.name, 50), random_hex(3)), ..grant }, true).await?;
+            self.issue(Grant { name: format!("{}#{}", line(&grant.name, 50), random_hex(3)), ..grant }, true).await?;
         Ok(format!("{}/signin?token={token}", url.trim_end_matches('/')))
     }
 
     async fn issue(&self, Grant { name, read_only, client }: Grant, is_link: bool) -> Result<String> {
         let config = self.config();
-        let is_served = |client: &String| {
-            let serves = |name: &String| {
-                config
-                    .project(Some(name))
-                    .is_ok_and(|it| it.client.is_some_and(|it| it.to_lowercase() == client.to_lowercase()))
-            };
-            config.project_names().iter().any(serves)
+        // As the project spells it, since SQLite knows the cases only of ASCII.
+        let spelt = |client: String| {
+            let mut known =
+                config.project_names().into_iter().filter_map(|name| config.project(Some(&name)).ok()?.client);
+            let missing =
+                || Error::Input(format!("no project has the client `{client}`; write it as a project's `client` does"));
+            known.find(|it| it.to_lowercase() == client.to_lowercase()).ok_or_else(missing)
         };
-        if let Some(client) = client.as_ref().filter(|client| !is_served(client)) {
-            return Err(Error::Input(format!(
-                "no project has the client `{client}`; write it as a project's `client` does"
-            )));
-        }
+        let client = client.map(spelt).transpose()?;
         let ((hash, secret), now) = (secret(), self.store.now().await?);
         let name = line(&name, 60);
+        if name.is_empty() {
+            return Err(Error::Input("a token needs a name, which the log shows as its author".into()));
+        }
         let token = Token {
             name,
             may_act: !read_only,
@@ -103,7 +102,7 @@ impl Factory {
             expires_at: is_link.then_some(now + LINK_TIME),
             created_at: now,
         };
-        match !token.name.is_empty() && self.store.add_token(&token, &hash).await? {
+        match self.store.add_token(&token, &hash).await? {
             true => Ok(secret),
             false => Err(Error::Input(format!(
                 "there is a token `{}` already; choose another name, or revoke it",

@@ -35,6 +35,7 @@ pub struct Overview {
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Period {
     /// Up to 366, counted in UTC; 30 without it.
     pub days: Option<u16>,

@@ -129,13 +129,13 @@ impl Operator {
             gave.push(self.shown(ty.to_string(), ty, digest, hides || (*ty == Type::Holdout && !holdouts)).await?);
         }
         Ok(StepDetail {
-            prompt: node.and_then(|node| match &node.kind {
+            prompt: node.filter(|_| !hides).and_then(|node| match &node.kind {
                 Kind::Agent { prompt: text, .. } | Kind::Command { run: text } => Some(text.clone()),
                 _ => None,
             }),
             hides_holdouts: is_cut || given.iter().chain(&gave).any(|it| it.value.is_none()),
             answers: if hides { Vec::new() } else { step.task.answers },
-            step: view,
+            step: self.veil_step(view),
             given,
             gave,
         })

@@ -8,7 +8,7 @@ mod inspect;
 
 use std::sync::Arc;
 
-use nachtwerk_core::run::{Event, Status};
+use nachtwerk_core::run::{Event, Illegal, Status};
 use nachtwerk_core::text::line;
 use nachtwerk_store::{Deed, Feature, Filter, Page};
 use schemars::JsonSchema;
@@ -21,7 +21,7 @@ pub use inspect::{NodeView, Shown, StepDetail};
 
 use crate::config::Dollars;
 use crate::costs::{Costs, Selection};
-use crate::views::{Detail, Summary};
+use crate::views::{Detail, StepView, Summary};
 use crate::{Error, Factory, Order, Reply, Result, Scope, Submitted};
 
 const MAX_PAGE: u16 = 200;
@@ -40,7 +40,7 @@ pub struct Operator {
 
 /// What a human can do to a feature.
 #[derive(Debug, Deserialize, JsonSchema)]
-#[serde(tag = "action", rename_all = "snake_case")]
+#[serde(tag = "action", rename_all = "snake_case", deny_unknown_fields)]
 pub enum Action {
     /// Answers its question.
     Answer {
@@ -89,6 +89,7 @@ pub enum Action {
 }
 
 #[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Listing {
     pub project: Option<String>,
     pub status: Option<Status>,
@@ -106,6 +107,7 @@ pub struct Paged<T> {
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Submission {
     /// Needed if there are several.
     pub project: Option<String>,
@@ -121,10 +123,19 @@ pub struct Submission {
     pub after: Option<Vec<String>>,
 }
 
+fn in_range(priority: i8) -> Result<i64> {
+    let wrong = || Error::Input("a priority is from -100 to 100".into());
+    (-100..=100).contains(&priority).then_some(priority.into()).ok_or_else(wrong)
+}
+
 impl Action {
-    fn name(&self) -> String {
+    fn name(&self, feature: &Feature) -> String {
         match self {
-            Self::Answer { choice, .. } => format!("answer {}", line(choice, 20)),
+            Self::Answer { choice, .. } => {
+                let options = feature.question.iter().flat_map(|question| question.public().options);
+                let label = options.zip(1..).find(|(_, number)| choice.parse() == Ok(*number)).map(|(it, _)| it.label);
+                format!("answer {}", line(label.as_ref().unwrap_or(choice), 100))
+            }
             Self::Retry { .. } => "retry".into(),
             Self::Rewind { node, .. } => format!("retry from {node}"),
             Self::Tell { .. } => "tell".into(),
@@ -168,9 +179,33 @@ impl Operator {
 
     /// Another client's feature is as missing as one that never was.
     async fn feature(&self, id: &str) -> Result<Feature> {
-        let found = self.factory.store.feature(id).await?.filter(|feature| self.covers(&feature.client));
+        let found =
+            self.factory.store.feature(id).await?.filter(|feature| feature.id == id && self.covers(&feature.client));
         found
             .ok_or_else(|| Error::Missing(format!("there is no feature `{}`; see the list of features", line(id, 100))))
+    }
+
+    /// Accounts, caps and the machine are shared, so a client hears only that something waits for them.
+    fn veil(&self, mut it: Summary) -> Summary {
+        if self.client.is_some() {
+            it.question = it.question.map(|asked| if asked.is_operators { asked.for_client() } else { asked });
+            it.waits_for =
+                it.waits_for.map(|why| if it.status == Status::Running { "It is held back.".into() } else { why });
+        }
+        it
+    }
+
+    fn veil_step(&self, mut it: StepView) -> StepView {
+        it.summary.retain(|_| self.client.is_none() || !matches!(it.outcome, "paused" | "fault" | "stopped"));
+        it
+    }
+
+    async fn summaries(&self, features: Vec<Feature>) -> Result<Vec<Summary>> {
+        Ok(self.factory.summaries(features).await?.into_iter().map(|it| self.veil(it)).collect())
+    }
+
+    async fn summary(&self, id: &str) -> Result<Summary> {
+        self.factory.summary(id).await.map(|it| self.veil(it))
     }
 
     /// The projects that they may see.
@@ -199,7 +234,8 @@ impl Operator {
     /// Returns where the feature stands afterwards.
     pub async fn act(&self, id: &str, action: Action) -> Result<Summary> {
         self.allow_action()?;
-        let (factory, feature, name) = (&self.factory, self.feature(id).await?, action.name());
+        let (factory, feature) = (&self.factory, self.feature(id).await?);
+        let name = action.name(&feature);
         let reply = |text: String, rounds: Option<u32>, budget: Option<Dollars>| match text.len() {
             MAX_TEXT.. => Err(Error::Input(format!("the text is longer than {MAX_TEXT} bytes; shorten it"))),
             _ => Ok(Reply {
@@ -210,26 +246,41 @@ impl Operator {
                 ..Reply::default()
             }),
         };
+        let is_operators = feature.question.as_ref().is_some_and(|question| question.is_operators);
+        if let (Some(_), Action::Answer { budget, .. } | Action::Retry { budget, .. }) = (&self.client, &action)
+            && (is_operators || budget.is_some())
+        {
+            return Err(Error::Forbidden(
+                "money and the machine are not for a client's token; ask the operator".into(),
+            ));
+        }
         match action {
             Action::Answer { choice, text, rounds, budget, question_id } => {
-                factory.answer(id, Reply { choice, to: question_id, ..reply(text, rounds, budget)? }).await?
+                if question_id.is_some_and(|asked| asked != feature.question_id()) {
+                    return Err(Error::Illegal { feature: feature.id, source: Illegal::NoQuestion });
+                }
+                factory.answer(id, Reply { choice, to: Some(feature.asked.0), ..reply(text, rounds, budget)? }).await?
             }
             Action::Retry { text, rounds, budget, now } => factory.retry(id, reply(text, rounds, budget)?, now).await?,
             Action::Rewind { node, text } => factory.rewind(&feature, &node, &reply(text, None, None)?.text).await?,
             Action::Tell { text, node } => {
                 factory.tell(&feature, node.as_deref(), &reply(text, None, None)?.text).await?
             }
-            Action::Prioritise { priority } => {
-                factory.store.set_priority(&feature, priority.clamp(-100, 100).into()).await?
-            }
+            Action::Prioritise { priority } => factory.store.set_priority(&feature, in_range(priority)?).await?,
             Action::Cancel => drop(factory.record(&feature, &Event::Cancelled, &Default::default()).await?),
             Action::Pause | Action::Resume => {
-                factory.store.set_paused(&Scope::Feature(feature.id.clone()), matches!(action, Action::Pause)).await?
+                factory.store.set_paused(&Scope::Feature(feature.id.clone()), matches!(action, Action::Pause)).await?;
+                if matches!(action, Action::Resume) && feature.paused && self.feature(id).await?.paused {
+                    self.log(&name, id, &feature.client).await?;
+                    return Err(Error::Input(format!(
+                        "`{id}` stays paused with its project or the factory; resume that"
+                    )));
+                }
             }
         }
         self.log(&name, id, &feature.client).await?;
         factory.changed.send_replace(());
-        factory.summary(id).await
+        self.summary(id).await
     }
 
     /// Pauses or resumes a project, or without one the factory. Returns the pauses that are in force afterwards.
@@ -272,11 +323,11 @@ impl Operator {
     ) -> Result<Summary> {
         self.allow_action()?;
         let project = self.project(project.as_deref())?;
-        let mut order =
-            Order::on(&self.factory.config(), project.clone(), None, String::new())?.with_text(&name, &spec)?;
+        let mut order = Order::on(&self.factory.config(), project.clone(), None, String::new())?
+            .with_text(&nachtwerk_formats::spec::name(name.as_ref()), &spec)?;
         (order.base, order.priority, order.dependencies) =
-            (project.remote().head().await?.0, priority.map(|it| it.clamp(-100, 100).into()), after);
-        self.factory.summary(&self.submit_orders(&[order], now).await?[0].0).await
+            (project.remote().head().await?.0, priority.map(in_range).transpose()?, after);
+        self.summary(&self.submit_orders(&[order], now).await?[0].0).await
     }
 
     /// Starts a trigger or a graph by hand, with a text or a file.
@@ -291,7 +342,7 @@ impl Operator {
         let project = self.project(project)?;
         let id = self.factory.start_graph(&project, graph, text, file).await?;
         self.log("start", &id, project.client.as_deref().unwrap_or_default()).await?;
-        self.factory.summary(&id).await
+        self.summary(&id).await
     }
 
     /// The newest first.
@@ -302,18 +353,22 @@ impl Operator {
         };
         let (before, limit) =
             (after.as_deref().map(parse).transpose()?, usize::from(limit.unwrap_or(50).clamp(1, MAX_PAGE)));
+        let project = project.filter(|name| !name.is_empty());
         let page = Page {
-            project: project.unwrap_or_default(),
+            project: project.clone().unwrap_or_default(),
             client: self.own_client().into(),
             status,
             before,
             limit: limit + 1,
         };
         let mut features = self.factory.store.page(&page).await?;
+        if features.is_empty() && project.is_some() {
+            self.project(project.as_deref())?;
+        }
         let next =
             (features.len() > limit).then(|| format!("{}-{}", features[limit - 1].queued_at, features[limit - 1].id));
         features.truncate(limit);
-        Ok(Paged { items: self.factory.summaries(features).await?, next })
+        Ok(Paged { items: self.summaries(features).await?, next })
     }
 
     /// All that is under way or has an open pull request, and the latest of the rest; with `all`, every feature.
@@ -328,7 +383,7 @@ impl Operator {
         if features.is_empty() && project.is_some() {
             self.project(project)?;
         }
-        self.factory.summaries(features).await
+        self.summaries(features).await
     }
 
     /// Without `holdouts`, the words of nodes that saw one are left out.
@@ -343,7 +398,15 @@ impl Operator {
                 asked.answer.iter_mut().for_each(|answer| answer.text.clear());
             }
         }
-        Ok(detail)
+        for asked in detail.escalations.iter_mut().filter(|it| self.client.is_some() && it.question.is_operators) {
+            (asked.question, asked.answer) = (asked.question.for_client(), None);
+        }
+        Ok(Detail {
+            summary: self.veil(detail.summary),
+            parts: detail.parts.into_iter().map(|part| self.veil(part)).collect(),
+            steps: detail.steps.into_iter().map(|step| self.veil_step(step)).collect(),
+            ..detail
+        })
     }
 
     pub async fn costs(&self, mut selection: Selection) -> Result<Costs> {

@@ -194,7 +194,7 @@ impl Step {
         mut grown: mpsc::UnboundedReceiver<String>,
         interrupt: CancellationToken,
     ) -> Infallible {
-        let (store, mut seen) = (&self.factory.store, 0);
+        let (store, mut seen) = (&self.factory.store, self.task.event);
         loop {
             tokio::time::sleep(TOUCH).await;
             let more: String = std::iter::from_fn(|| grown.try_recv().ok()).collect();
@@ -203,7 +203,7 @@ impl Step {
             }
             let events = store.events(&self.feature.run, seen).await.unwrap_or_default();
             seen += events.len() as u64;
-            let is_new = |it: &Event| matches!(it, Event::Told { node, text } if *node == self.task.node && !self.task.answers.contains(text));
+            let is_new = |it: &Event| matches!(it, Event::Told { node, .. } if *node == self.task.node);
             if events.iter().any(is_new) {
                 interrupt.cancel();
             }

@@ -84,8 +84,11 @@ impl Made {
         let mut blobs = Vec::new();
         for (ty, valid) in artifacts {
             finish.outcomes.extend(valid.outcome.filter(|_| outcome != Some(Outcome::Failed)));
-            finish.artifacts.insert(ty, valid.blob.digest.clone());
-            summary += &valid.summary;
+            finish.artifacts.insert(ty.clone(), valid.blob.digest.clone());
+            // An approval shows what it takes by this.
+            let note = (summary.is_empty() && ty == Type::Note)
+                .then(|| serde_json::from_slice::<String>(&valid.blob.bytes).ok());
+            summary += &note.flatten().unwrap_or(valid.summary);
             blobs.push(valid.blob);
         }
         if finish.outcomes.is_empty() {

@@ -2,7 +2,7 @@
 
 use axum::extract::{Path, Query};
 use maud::{Markup, html};
-use nachtwerk_core::artifact::Word;
+use nachtwerk_core::artifact::{Type, Word};
 use nachtwerk_core::run::Status;
 use nachtwerk_engine::Error;
 use nachtwerk_engine::acceptance::Language;
@@ -10,7 +10,7 @@ use nachtwerk_engine::operator::{NodeView, Operator};
 use nachtwerk_engine::views::{Detail, StepView};
 use serde::Deserialize;
 
-use super::parts::{action, badge, badges, duration, markdown, question, remark, time, tone};
+use super::parts::{action, badge, badges, duration, markdown, question, remark, sentence, time, tone};
 use super::{Page, artifact, frame};
 use crate::access::SignedIn;
 
@@ -85,6 +85,14 @@ fn controls(Detail { summary: it, steps, .. }: &Detail) -> Markup {
                 @if steps.iter().any(|step| step.outcome == "running") {
                     (action(&it.id, "tell", html! { (words("message", "A message for the running agent")) button { "Send" } }))
                 }
+                @if it.status == Status::Escalated {
+                    (action(&it.id, "retry", html! {
+                        (words("advice", "Your words to the agent (optional)"))
+                        input #rounds name="rounds" type="number" min="1" max="10000" placeholder="Rounds" aria-label="Further rounds" data-number;
+                        input #budget name="budget" type="number" min="0.01" max="100000" step="0.01" placeholder="Dollars" aria-label="Further dollars" data-number;
+                        button { "Go on" }
+                    }))
+                }
                 @if !nodes.is_empty() && it.status != Status::Delivered {
                     (action(&it.id, "rewind", html! {
                         select #node name="node" aria-label="Node" { @for node in nodes { option { (node) } } }
@@ -113,6 +121,15 @@ fn controls(Detail { summary: it, steps, .. }: &Detail) -> Markup {
 
 fn matrix(detail: &Detail) -> Markup {
     const HEADS: [&str; 5] = ["Kind", "Tasks", "Own tests", "Holdout", "Review"];
+    let source = |head| {
+        let ty = match head {
+            "Tasks" => Type::TaskPlan,
+            "Review" => Type::Review,
+            _ => Type::TestReport,
+        };
+        let step = detail.steps.iter().rfind(|step| step.gives.contains(&ty));
+        step.map(|step| format!("/features/{}/steps/{}", detail.summary.id, step.id))
+    };
     html! {
         @if detail.criteria.is_empty() { .empty { p { "This run has no spec, and so no criteria. See its timeline and artifacts." } } } @else {
             table.matrix {
@@ -124,9 +141,12 @@ fn matrix(detail: &Detail) -> Markup {
                             th scope="row" { code { (row.evidence.id) } (markdown(&row.text)) }
                             @for (head, cell) in HEADS.into_iter().zip(Language::English.cells(row, str::to_owned)) {
                                 td.dim[cell == "not checked"] data-head=(head) {
-                                    @if head == "Holdout" && (result == Word::Passed || result.is_failure()) {
-                                        span.badge.(if result == Word::Passed { "good" } else { "bad" }) { (cell.replace('_', " ")) }
-                                    } @else if head == "Kind" && detail.acceptance.is_none() { "–" } @else { (cell) }
+                                    a href=[source(head).filter(|_| head != "Kind" && !["not checked", "–"].contains(&&*cell))] {
+                                        @if head == "Holdout" && (result == Word::Passed || result.is_failure()) {
+                                            span.badge.(if result == Word::Passed { "good" } else { "bad" }) { (cell.replace('_', " ")) }
+                                        } @else if head == "Kind" && detail.acceptance.is_none() { "–" } @else { (cell) }
+                                        @if head == "Own tests" { @for test in row.evidence.tests.iter().take(5) { br; small { (test.id) } } }
+                                    }
                                 }
                             }
                         }
@@ -187,7 +207,7 @@ fn timeline(detail: &Detail) -> Markup {
                 a href={ "/features/" (detail.summary.id) "/steps/" (step.id) } { (step_name(step)) }
                 small { @if let Some(at) = step.started_at { (time(at)) } @if let Some(taken) = step.milliseconds { " · " (duration(taken as f64 / 1000.0)) } }
             }
-            .why { (nachtwerk_core::text::line(&step.summary, 200)) }
+            .why { (sentence(&nachtwerk_core::text::line(&step.summary, 200))) }
             .state { (badge(step.outcome)) }
         };
         (step.started_at.unwrap_or(jiff::Timestamp::MAX), row)
@@ -196,7 +216,7 @@ fn timeline(detail: &Detail) -> Markup {
         let row = html! {
             .what { "Question" small { (time(asked.asked_at)) } }
             .why {
-                (asked.question.text)
+                (sentence(&asked.question.text))
                 @if let Some(answer) = &asked.answer { br; strong { (answer.by.as_deref().unwrap_or("operator")) ": " (answer.choice) } " " (answer.text) }
             }
             .state { (badge(if asked.answer.is_some() { "answered" } else { "asking" })) }

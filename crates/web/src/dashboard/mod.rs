@@ -104,7 +104,7 @@ fn frame(me: Option<&Operator>, place: &str, title: &str, content: Markup) -> Ma
                         }
                     }
                 }
-                main #main { (content) }
+                main #main tabindex="-1" { (content) }
             }
         }
     }
@@ -116,39 +116,39 @@ struct Secret {
     token: String,
 }
 
-fn sign_in_form(trouble: Option<&str>) -> Markup {
+/// Chat and mail programs fetch links for a preview, so a link is spent only by its button.
+fn sign_in_form(link: &str, trouble: Option<&str>) -> Markup {
     let form = html! {
         form.card.narrow method="post" action="/signin" {
             h1 { "Sign in" }
-            p { "Open the link that the daemon printed, or get a new one with " code { "nachtwerk token link" } "." }
-            label { "Or paste a token" input name="token" type="password" autocomplete="off" required; }
+            @if link.is_empty() {
+                p { "Open the link that the daemon printed, or get a new one with " code { "nachtwerk token link" } "." }
+                label { "Or paste a token" input name="token" type="password" autocomplete="off" required; }
+            } @else {
+                p { "This browser then stays signed in for 30 days." }
+                input name="token" type="hidden" value=(link);
+            }
             @if let Some(trouble) = trouble { p.error role="alert" { (trouble) } }
-            button.primary { "Sign in" }
+            button.primary autofocus[!link.is_empty()] { "Sign in" }
         }
     };
     frame(None, "", "Sign in", form)
 }
 
-async fn ask(State(app): State<App>, Query(Secret { token }): Query<Secret>) -> Result<Response, Trouble> {
-    Ok(match token.is_empty() {
-        true => sign_in_form(None).into_response(),
-        false => admit(&app, app.factory.redeem(&token).await?, "That link has been used, or is over 15 minutes old."),
-    })
+async fn ask(Query(Secret { token }): Query<Secret>) -> Markup {
+    sign_in_form(&token, None)
 }
 
 async fn sign_in(State(app): State<App>, Form(Secret { token }): Form<Secret>) -> Result<Response, Trouble> {
-    let valid = app.factory.authenticate(token.trim()).await?.map(|_| token.trim().to_owned());
-    Ok(admit(&app, valid, "That token is not known, or has been revoked."))
+    let token = app.factory.redeem(token.trim()).await?.unwrap_or(token.trim().to_owned());
+    let trouble = "That link has been used or is over 15 minutes old, or that token is not known.";
+    Ok(match app.factory.authenticate(&token).await? {
+        Some(_) => (app.cookie(&token), Redirect::to("/")).into_response(),
+        None => (StatusCode::UNAUTHORIZED, sign_in_form("", Some(trouble))).into_response(),
+    })
 }
 
 async fn sign_out(State(app): State<App>, headers: HeaderMap) -> Result<Response, Trouble> {
     app.factory.sign_out(app.secret(&headers).unwrap_or_default()).await?;
     Ok((app.cookie(""), Redirect::to("/signin")).into_response())
-}
-
-fn admit(app: &App, token: Option<String>, otherwise: &str) -> Response {
-    match token {
-        Some(token) => (app.cookie(&token), Redirect::to("/")).into_response(),
-        None => (StatusCode::UNAUTHORIZED, sign_in_form(Some(otherwise))).into_response(),
-    }
 }

@@ -59,7 +59,17 @@ pub async fn since_yesterday(SignedIn(me): SignedIn) -> Page {
                 }
             }
         }
-        @if !pauses.is_empty() { p.notice { "Paused: " (pauses.join(", ")) } }
+        @for scope in &pauses {
+            @match scope.split_once(':') {
+                Some(("project", name)) => form.notice.heading id={ "resume-" (name) } data-api="/pauses" {
+                    span { "The project " (name) " is paused." }
+                    @if me.may_act { input type="hidden" name="project" value=(name); button name="paused" value="false" data-flag { "Resume" } }
+                    p.error role="alert" {}
+                },
+                Some(("feature" | "window", _)) => {},
+                _ => p.notice { @if scope == "all" { "The factory is paused." } @else { "Paused: " (scope) } },
+            }
+        }
         .tiles {
             @for (id, name, features) in counts {
                 @let real = features.iter().filter(|it| !it.simulated).count();
@@ -131,7 +141,14 @@ pub async fn list(SignedIn(me): SignedIn, Query(Choice { project, status, after 
                 button { "Show" }
             }
         }
-        @if page.items.is_empty() { .empty { p { "There is no such feature." } } } @else { (rows(&page.items)) }
+        @if me.may_act && !project.is_empty() {
+            form.controls #pause data-api="/pauses" data-home {
+                input type="hidden" name="project" value=(project);
+                p { button.quiet name="paused" value="true" data-flag { "Pause " (project) } }
+                p.error role="alert" {}
+            }
+        }
+        @if page.items.is_empty() { .empty { p { "There is no feature to show." } } } @else { (rows(&page.items)) }
         @if let Some(older) = older { p { a.button href={ "?" (older) } { "Older" } } }
     };
     Ok(frame(Some(&me), "/features", "Features", content))
@@ -152,11 +169,15 @@ pub async fn actions(SignedIn(me): SignedIn, Query(Choice { after, .. }): Query<
 }
 
 pub async fn submit(SignedIn(me): SignedIn) -> Page {
+    let projects = me.projects();
     let content = html! {
         h1 { "Submit a spec" }
         form.card #submit data-api="/features" data-opens {
             .pair {
-                label { "Project" select #project name="project" required { @for name in me.projects() { option { (name) } } } }
+                label { "Project" select #project name="project" required {
+                    @if projects.len() != 1 { option value="" { @if projects.is_empty() { "None yet: run nachtwerk init" } @else { "Choose one" } } }
+                    @for name in &projects { option { (name) } }
+                } }
                 label { "Name" input #name name="name" required placeholder="export-orders"; }
             }
             label {

@@ -24,6 +24,7 @@ pub fn badge(word: &str) -> Markup {
 pub fn badges(feature: &Summary) -> Markup {
     html! {
         (badge(feature.status.as_str()))
+        @if feature.priority != 0 && !feature.status.has_ended() { span.badge.idle { "priority " (feature.priority) } }
         @if feature.paused { (badge("paused")) }
         @if feature.simulated { span.badge.simulated { "simulated" } }
     }
@@ -43,6 +44,11 @@ pub fn duration(seconds: f64) -> String {
     }
 }
 
+/// With what stands between backticks as code.
+pub fn sentence(text: &str) -> Markup {
+    html! { @for (number, part) in text.split('`').enumerate() { @if number % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
 pub fn link(feature: &Summary) -> Markup {
     html! { a href={ "/features/" (feature.id) } { (feature.title) } }
 }
@@ -59,7 +65,7 @@ pub fn remark(feature: &Summary) -> Markup {
         } @else if let Some(takt) = feature.takt.filter(|_| feature.waits_for.is_none() && feature.question.is_none()) {
             "Waits for the takt, " (time(takt))
         } @else {
-            (feature.remark())
+            (sentence(&feature.remark()))
         }
     }
 }
@@ -100,14 +106,14 @@ pub fn question(me: &Operator, feature: &Summary) -> Markup {
         }
     };
     html! {
-        p.asked { (question.text) }
+        p.asked { (sentence(&question.text)) }
         p.dim { (cause) @if !question.node.is_empty() { ", at " code { (question.node) } } }
         @if !question.detail.is_empty() {
             details id={ (feature.id) "-detail" } open[question.problem == Problem::Approval] { summary { "Details" } pre { (question.detail) } }
         }
-        @if question.options.is_empty() && me.sees_holdouts {
+        @if question.options.is_empty() && question.private && me.sees_holdouts {
             p { a.button href={ "/features/" (feature.id) "?holdouts=true" } { "Show the question; it may quote holdouts" } }
-        } @else if me.may_act {
+        } @else if me.may_act && !question.options.is_empty() {
             (action(&feature.id, "answer", buttons))
         }
     }

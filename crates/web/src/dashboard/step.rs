@@ -27,7 +27,7 @@ pub async fn page(
             section {
                 h3 { "Transcript" }
                 @if step.private && !holdouts { p.dim { "Hidden." } }
-                @else if log.trim().is_empty() { p.dim { "There is no output." } }
+                @else if log.trim().is_empty() { p.dim { @if step.outcome == "running" { "A command's output appears when it ends." } @else { "There is no output." } } }
                 @else if log.starts_with("\n[") { (transcript(log)) }
                 @else { pre { (log) } }
             }

@@ -39,6 +39,7 @@ CREATE INDEX features_project ON features (project, status);
 CREATE INDEX features_status ON features (status, simulated);
 CREATE INDEX features_queued ON features (queued_at, id);
 CREATE INDEX features_updated ON features (updated_at);
+CREATE INDEX features_simulated ON features (project) WHERE simulated = 1 AND queue = '';
 CREATE INDEX features_spec ON features (spec_id) WHERE spec_id <> '';
 CREATE INDEX features_parent ON features (parent) WHERE parent IS NOT NULL;
 
@@ -78,7 +79,7 @@ CREATE TABLE results (
 );
 
 CREATE TABLE steps (
-    id INTEGER PRIMARY KEY,
+    id INTEGER PRIMARY KEY AUTOINCREMENT,
     run TEXT NOT NULL REFERENCES runs (id),
     feature TEXT NOT NULL REFERENCES features (id),
     project TEXT NOT NULL,
@@ -105,6 +106,7 @@ CREATE TABLE steps (
     simulated BIGINT NOT NULL
 );
 CREATE INDEX steps_open ON steps (queue, share, turn, id) WHERE open = 1;
+CREATE INDEX steps_held ON steps (worker) WHERE open = 1 AND worker IS NOT NULL;
 CREATE INDEX steps_share ON steps (share, started_at);
 CREATE INDEX steps_logs ON steps (ended_at) WHERE log IS NOT NULL;
 CREATE INDEX steps_feature ON steps (feature, open);
@@ -131,13 +133,17 @@ CREATE TABLE outbox (
     simulated BIGINT NOT NULL,
     UNIQUE (name, channel)
 );
-CREATE INDEX outbox_open ON outbox (channel, id) WHERE open = 1;
+CREATE INDEX outbox_open ON outbox (channel, simulated, id) WHERE open = 1;
 
 CREATE TABLE ledger (
     id INTEGER PRIMARY KEY,
-    feature TEXT NOT NULL REFERENCES features (id),
-    run TEXT NOT NULL REFERENCES runs (id),
-    step BIGINT NOT NULL REFERENCES steps (id),
+    -- These refer to nothing, since real money outlasts the simulated feature that it was spent on.
+    feature TEXT NOT NULL,
+    run TEXT NOT NULL,
+    step BIGINT NOT NULL,
+    -- The same if a booking is repeated, because the reply to its commit was lost.
+    booking BIGINT NOT NULL DEFAULT 0,
+    project TEXT NOT NULL,
     client TEXT NOT NULL,
     node TEXT NOT NULL,
     model TEXT NOT NULL,
@@ -228,4 +234,13 @@ CREATE TABLE deeds (
     action TEXT NOT NULL,
     subject TEXT NOT NULL,
     client TEXT NOT NULL
+);
+
+CREATE TABLE workers (
+    name TEXT PRIMARY KEY,
+    host TEXT NOT NULL,
+    version TEXT NOT NULL,
+    slots BIGINT NOT NULL,
+    draining BIGINT NOT NULL,
+    alive_until BIGINT NOT NULL
 );

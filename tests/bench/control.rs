@@ -64,9 +64,9 @@ fn copies(from: usize, to: usize) -> String {
          {each} INSERT INTO steps (id, run, feature, project, queue, share, turn, task, open, due_at, started_at, ended_at, result, log, simulated)
          SELECT i * 1000 + id, 'f' || i || '#1', 'f' || i, 'p' || i % 10, '', share, turn, task, 0, due_at, started_at - {ago}, ended_at - {ago}, result,
              CASE WHEN i < 2000 THEN log END, 0 FROM n CROSS JOIN steps WHERE feature = 'p0-one';
-         {each} INSERT INTO ledger (feature, run, step, client, node, model, subscription, input, output, cache_read, cache_write, cost,
+         {each} INSERT INTO ledger (feature, run, step, project, client, node, model, subscription, input, output, cache_read, cache_write, cost,
              counted_tokens, counted_cost, at, simulated)
-         SELECT 'f' || i, 'f' || i || '#1', i * 1000 + step, client, node, model, 0, input, output, 0, 0, cost, counted_tokens, counted_cost, at - {ago}, 0
+         SELECT 'f' || i, 'f' || i || '#1', i * 1000 + step, 'p' || i % 10, client, node, model, 0, input, output, 0, 0, cost, counted_tokens, counted_cost, at - {ago}, 0
          FROM n CROSS JOIN ledger WHERE feature = 'p0-one';
          {each} INSERT INTO deeds (at, author, action, subject, client) SELECT at - {ago}, author, action, 'f' || i, client FROM n, deeds WHERE id = 1;
          {each} INSERT INTO tallies SELECT 0, day - 1 - i / 27, 'p' || i % 10, client, measure, node, model, amount FROM n, tallies

@@ -147,16 +147,12 @@ async fn a_message_that_comes_as_the_agent_ends_is_still_heard() {
 }
 
 async fn figures_keep_simulated_work_apart(mut world: World) {
-    let rules = vec![
-        rule("last.accept", [implement(), done()]),
-        rule("Feature p-", [shell("touch x"), done()]),
-        rule("", [implement(), done()]),
-    ];
+    let rules = vec![rule("last.accept", [implement(), done()]), rule("", [shell("touch x"), done()])];
     let _provider = world.model(rules).await;
     world.configure("model = 'claude-x'\n[prices.claude-x]\ninput = 10.0\noutput = 10.0");
     let making = "making = { kind = 'loop', body = ['build', 'accept'], until = ['accept.passed'], max_rounds = 2 }\n";
     let builder = BUILDER.replace("'spec'", "'spec', 'last.accept.test_report'");
-    world.project(&[making, &builder, DELIVERY].concat(), "checks = ['sh greet you | grep you']");
+    world.project(&[making, &builder, DELIVERY].concat(), "checks = ['sh greet you | grep you || test -d rehearsal']");
     world.git("(echo 'simulated = true'; cat ../home/projects/p.toml) > ../home/projects/q.toml");
     world.ok("submit hello.md -p p --now");
     world.ok("submit hello.md -p q --now");
@@ -164,7 +160,7 @@ async fn figures_keep_simulated_work_apart(mut world: World) {
 
     let (_daemon, api) = serve(&world);
     let costs = api.get("/costs").await;
-    for (kind, project, first_pass, rounds) in [("real", "p", 0, 2), ("simulated", "q", 1, 1)] {
+    for (kind, project, first_pass, rounds) in [("real", "p", 0, 2), ("simulated", "sim_q", 1, 1)] {
         let figures = api.get(&format!("/figures?days=2&simulated={}", kind == "simulated")).await;
         let total = &figures["total"];
         assert_eq!([&total["delivered"], &total["first_pass"], &total["rounds"]], [1, first_pass, rounds], "{figures}");

@@ -5,12 +5,12 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::script::*;
-use crate::world::{SPEC, World, eventually, has, is_running, lacks};
+use crate::world::{SPEC, World, eventually, has, is_running, lacks, sleeper};
 
 on_both!(
     features_wait_for_their_takt_and_missed_ticks_collapse,
     after_kill_9_it_resumes_on_an_empty_disk_and_leaves_no_process,
-    kills_at_any_moment_repeat_no_recorded_step,
+    d7_kills_at_any_moment_leave_no_process_and_repeat_no_step,
     sigterm_drains_and_the_limit_holds_across_projects,
     a_blocked_agent_frees_its_slot_and_gets_its_answer,
     a_spent_budget_and_an_exhausted_loop_ask_for_more,
@@ -47,7 +47,7 @@ async fn features_wait_for_their_takt_and_missed_ticks_collapse(world: World) {
 }
 
 async fn after_kill_9_it_resumes_on_an_empty_disk_and_leaves_no_process(mut world: World) {
-    let sleeper = format!("sleep 8{}", u32::from_str_radix(&nachtwerk_workspace::random_hex(3), 16).unwrap());
+    let sleeper = sleeper();
     let first = rule("node first", [shell("touch from-first"), done()]);
     let provider = world.model(vec![first, rule("", [shell(&format!("setsid {sleeper} & {sleeper}"))])]).await;
     world.project(
@@ -73,7 +73,7 @@ async fn after_kill_9_it_resumes_on_an_empty_disk_and_leaves_no_process(mut worl
     assert_eq!(world.show("p-hello")["cost"]["calls"], 5, "the lost attempt's call stays in the ledger");
 }
 
-async fn kills_at_any_moment_repeat_no_recorded_step(world: World) {
+async fn d7_kills_at_any_moment_leave_no_process_and_repeat_no_step(world: World) {
     let node = |n: usize| {
         let takes = if n == 0 { String::new() } else { format!("'n{}.build_result'", n - 1) };
         format!(
@@ -184,7 +184,7 @@ async fn a_spent_budget_and_an_exhausted_loop_ask_for_more(mut world: World) {
 }
 
 async fn approvals_pauses_cancelling_and_retrying(world: World) {
-    let sleeper = format!("sleep 7{}", u32::from_str_radix(&nachtwerk_workspace::random_hex(3), 16).unwrap());
+    let sleeper = sleeper();
     let nodes = format!(
         "gate = {{ kind = 'approval', question = 'Go?', gives = ['note'] }}
          work = {{ kind = 'command', takes = ['gate.note'], run = 'grep quick $NACHTWERK_IN/gate.note.md || {sleeper}' }}"

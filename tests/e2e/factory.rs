@@ -22,7 +22,7 @@ fn the_demo_plays_its_night() {
             .iter()
             .all(|f| f["simulated"] == true && f["pull_request"].is_string() == (f["status"] == "delivered"))
     );
-    has(world.git("git -C ../night/tally show nachtwerk/tally-hours:commands/hours"), "%02d");
+    has(world.git("git -C ../night/state/simulation/*/repo.git show nachtwerk/sim_tally-hours:commands/hours"), "%02d");
 
     world.env = vec![("NACHTWERK_HOME".into(), world.path("night").display().to_string())];
     assert_eq!(

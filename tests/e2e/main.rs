@@ -34,6 +34,7 @@ mod dashboard;
 mod delivery;
 mod docs;
 mod equipment;
+mod evals;
 mod factory;
 mod gates;
 mod guardrails;
@@ -51,10 +52,15 @@ mod runners;
 mod script;
 mod setup;
 mod shipped;
+mod simulation;
+mod soak;
 mod surroundings;
+mod survival;
 mod trial;
 mod triggers;
 mod verify;
+mod wire;
+mod workers;
 mod world;
 
 #[test]

@@ -16,7 +16,7 @@ pub fn rule(when: &str, turns: impl Into<Vec<Turn>>) -> Rule {
 }
 
 pub fn call(tool: &str, arguments: Value) -> Turn {
-    Turn { tool: Some(tool.to_owned()), arguments, text: String::new() }
+    Turn::call(tool, arguments)
 }
 
 pub fn say(text: &str) -> Turn {

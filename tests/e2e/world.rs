@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(40);
 pub struct World {
     folder: tempfile::TempDir,
     pub env: Vec<(String, String)>,
-    database: Option<String>,
+    pub database: Option<String>,
 }
 
 pub struct Ran {
@@ -85,6 +85,11 @@ pub async fn bounded(test: impl Future<Output = ()>) {
     tokio::time::timeout(PATIENCE, test).await.expect("the test waits for something that does not happen");
 }
 
+/// A command that waits for ever, and that no other test runs.
+pub fn sleeper() -> String {
+    format!("sleep {}", fastrand::u32(1_000_000..))
+}
+
 /// Whether any process has `marker` in its command line.
 pub fn is_running(marker: &str) -> bool {
     let lines =
@@ -108,19 +113,29 @@ impl World {
     }
 
     pub async fn on_postgres() -> Self {
-        let server = std::env::var("NACHTWERK_TEST_POSTGRES").expect("tests/run sets NACHTWERK_TEST_POSTGRES");
-        let (mut world, name) = (Self::new(), format!("test_{}", nachtwerk_workspace::random_hex(8)));
-        world.database = Some(format!("{server}/postgres"));
-        world.sql(&format!("CREATE DATABASE {name}")).await;
-        world.database = Some(format!("{server}/{name}"));
-        world.configure("");
+        let mut world = Self::new();
+        world.use_postgres().await;
         world
     }
 
-    pub async fn sql(&self, statement: &str) {
+    /// A new, empty database.
+    pub async fn use_postgres(&mut self) {
+        let server = std::env::var("NACHTWERK_TEST_POSTGRES").expect("tests/run sets NACHTWERK_TEST_POSTGRES");
+        let name = format!("test_{}", nachtwerk_workspace::random_hex(8));
+        self.database = Some(format!("{server}/postgres"));
+        self.sql(&format!("CREATE DATABASE {name}")).await;
+        self.database = Some(format!("{server}/{name}"));
+        self.configure("");
+    }
+
+    pub async fn connect(&self) -> AnyConnection {
         sqlx::any::install_default_drivers();
         let url = self.database.clone().unwrap_or(format!("sqlite:{}", self.path("home/state/nachtwerk.db").display()));
-        let mut connection = AnyConnection::connect(&url).await.unwrap();
+        AnyConnection::connect(&url).await.unwrap()
+    }
+
+    pub async fn sql(&self, statement: &str) {
+        let mut connection = self.connect().await;
         sqlx::raw_sql(AssertSqlSafe(statement.to_owned())).execute(&mut connection).await.unwrap();
         connection.close().await.unwrap();
     }
@@ -240,18 +255,58 @@ impl World {
     pub fn start(&self, line: &str) -> Background {
         Background::of(self.sealed(BINARY).args(line.split(' ')))
     }
+
+    /// As on another machine: with the same configuration and database, and a disk of its own.
+    pub fn start_elsewhere(&self, machine: &str, line: &str) -> Background {
+        fs::create_dir_all(self.path(machine)).unwrap();
+        for shared in ["nachtwerk.toml", "projects"].into_iter().chain(self.database.is_none().then_some("state")) {
+            let _ = std::os::unix::fs::symlink(self.path("home").join(shared), self.path(machine).join(shared));
+        }
+        Background::of(self.sealed(BINARY).env("NACHTWERK_HOME", self.path(machine)).args(line.split(' ')))
+    }
+
+    /// At a moment when it does not hold SQLite's one lock, which nobody could take from it.
+    pub async fn freeze(&self, daemon: &Background) {
+        let mut connection = self.connect().await;
+        sqlx::raw_sql(if self.database.is_none() { "BEGIN IMMEDIATE" } else { "" })
+            .execute(&mut connection)
+            .await
+            .unwrap();
+        daemon.signal(Signal::STOP);
+        connection.close().await.unwrap();
+    }
 }
 
 /// A program, running beside the test until it is dropped.
 pub struct Background {
     child: Child,
-    lines: Lines<BufReader<ChildStderr>>,
+    lines: Option<Lines<BufReader<ChildStderr>>>,
 }
 
 impl Background {
     pub fn of(command: &mut Command) -> Self {
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
-        Self { lines: BufReader::new(child.stderr.take().unwrap()).lines(), child }
+        Self { lines: Some(BufReader::new(child.stderr.take().unwrap()).lines()), child }
+    }
+
+    /// For one that logs more than a pipe holds.
+    pub fn unheard(mut self) -> Self {
+        self.lines = None;
+        self
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn has_ended(&self) -> bool {
+        fs::read_to_string(format!("/proc/{}/stat", self.id())).unwrap().contains(") Z ")
+    }
+
+    /// Such as `VmRSS`.
+    pub fn mebibytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.id())).unwrap();
+        status.split(field).nth(1).unwrap().split_whitespace().nth(1).unwrap().parse::<u64>().unwrap() / 1024
     }
 
     /// Returns the next line that holds `text`.
@@ -268,7 +323,8 @@ impl Background {
         let mut seen = String::new();
         let found = self
             .lines
-            .by_ref()
+            .iter_mut()
+            .flatten()
             .map_while(Result::ok)
             .inspect(|line| seen += &format!("{line}\n"))
             .find(|line| line.contains(text));

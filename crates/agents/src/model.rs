@@ -24,6 +24,7 @@ pub struct Model {
     pub key: Option<SecretString>,
     /// The key is a subscription's token, so its calls are not billed.
     pub subscription: bool,
+    pub simulated: bool,
     /// The ChatGPT account that such a token is for.
     pub account_id: Option<String>,
     pub price: Option<Price>,

@@ -6,6 +6,7 @@ pub mod artifact;
 pub mod budget;
 pub mod graph;
 pub mod guard;
+pub mod odds;
 pub mod run;
 pub mod text;
 

@@ -60,3 +60,10 @@ pub fn suggest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
 pub fn normalised(text: &str) -> String {
     text.trim_start_matches('\u{feff}').replace("\r\n", "\n")
 }
+
+/// Starts the name of every simulated project and feature. No slug can.
+pub const SIMULATED: &str = "sim_";
+
+pub fn unmarked(name: &str) -> &str {
+    name.strip_prefix(SIMULATED).unwrap_or(name)
+}

@@ -146,7 +146,12 @@ impl Factory {
                 rows.iter().map(|row| &*row.client).filter(|it| !it.is_empty()).collect();
             return Err(Error::Input(format!("the ledger has no client `{client}`; {}", suggest(client, known))));
         }
-        rows.retain(|row| is_wanted(row) && project.is_none_or(|project| row.project == project));
+        rows.retain(|row| {
+            is_wanted(row)
+                && project.is_none_or(|project| {
+                    row.project == project || nachtwerk_core::text::unmarked(&row.project) == project
+                })
+        });
         if rows.is_empty() && project.is_some() && scope.is_none() {
             self.config().project(project)?;
         }

@@ -4,8 +4,6 @@
 //! each decision, and the store refuses a decision that another process has overtaken.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::{DirBuilder, File};
-use std::os::unix::fs::DirBuilderExt;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
@@ -13,13 +11,13 @@ use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::{Blob, Intake, Spec, Type};
 use nachtwerk_core::graph::Graph;
 use nachtwerk_core::run::{Effect, Event, Run, Status, Terms};
-use nachtwerk_store::{Change, Delivery, Feature, Lease, NewRun, Notice, Store};
-use nachtwerk_workspace::{At, Workspace};
-use secrecy::ExposeSecret;
+use nachtwerk_store::{Change, Delivery, Feature, Lease, NewRun, Notice, Presence, Store};
+use nachtwerk_workspace::Workspace;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 
 use crate::config::{self, Config, Project};
+use crate::crash::Point;
 use crate::{Error, Result};
 
 /// How long a run's state and workspace are kept while none of its steps runs here.
@@ -96,25 +94,7 @@ pub(crate) struct Start {
 
 impl Factory {
     pub async fn open(config: Config) -> Result<Arc<Self>> {
-        let store = match &config.database {
-            Some(secret) => {
-                let url = secret.read("the address of the Postgres database")?;
-                if !url.expose_secret().starts_with("postgres") {
-                    return Err(Error::Input(
-                        "`database` must be a postgres:// address; leave it out to use SQLite".into(),
-                    ));
-                }
-                Store::postgres(url.expose_secret()).await?
-            }
-            None => {
-                // It holds holdouts and clients' code.
-                let state = &config.home.state;
-                DirBuilder::new().recursive(true).mode(0o700).create(state).at(state)?;
-                let lock = File::open(state).at(state)?;
-                lock.lock().at(state)?;
-                Store::sqlite(&state.join("nachtwerk.db")).await?
-            }
-        };
+        let store = crate::database::open(&config).await?;
         Ok(Arc::new(Self {
             settings: config::Live::new(config),
             store,
@@ -128,6 +108,24 @@ impl Factory {
 
     pub async fn is_healthy(&self) -> bool {
         tokio::time::timeout(Duration::from_secs(5), self.store.now()).await.is_ok_and(|now| now.is_ok())
+    }
+
+    pub async fn workers(&self) -> Result<Vec<Presence>> {
+        Ok(self.store.workers().await?)
+    }
+
+    /// With `--simulate`, real work is left alone.
+    pub(crate) fn only_simulates(&self) -> bool {
+        self.config().switches.all
+    }
+
+    /// Each under the name of its twin if it is simulated.
+    pub(crate) fn project_names(&self) -> Vec<String> {
+        self.config().project_names().iter().map(|name| self.name_of(name)).collect()
+    }
+
+    pub(crate) fn name_of(&self, project: &str) -> String {
+        self.project(project).map_or(project.to_owned(), |it| it.name.clone())
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -252,7 +250,9 @@ impl Factory {
     }
 
     async fn commit(&self, changes: &[Change<'_>]) -> Result<()> {
+        Point::Deciding.pass();
         self.store.record(changes).await?;
+        Point::Recorded.pass();
         self.changed.send_replace(());
         if changes.iter().any(|change| !change.notices.is_empty()) {
             self.posted.notify_one();

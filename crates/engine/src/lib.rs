@@ -8,10 +8,13 @@ pub mod adopt;
 pub mod config;
 pub mod costs;
 pub mod draw;
+pub mod eval;
 pub mod graphs;
 pub mod operator;
 pub mod views;
 
+mod crash;
+mod database;
 mod error;
 mod factory;
 mod github;
@@ -30,7 +33,7 @@ mod worker;
 
 pub use error::{Error, Result};
 pub use factory::Factory;
-pub use nachtwerk_store::Scope;
+pub use nachtwerk_store::{Presence, Scope};
 pub use operations::{Key, Reply, Submitted};
 pub use order::Order;
 pub use queue::{Reception, Sighting, Standing};

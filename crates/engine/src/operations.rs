@@ -6,7 +6,7 @@ use std::str::FromStr;
 use nachtwerk_core::artifact::{Blob, Spec, Type};
 use nachtwerk_core::budget::Micros;
 use nachtwerk_core::run::{Answer, Choice, Event, Illegal, Status};
-use nachtwerk_core::text::{printable, suggest};
+use nachtwerk_core::text::{SIMULATED, printable, suggest, unmarked};
 use nachtwerk_store::{Delivery, Feature, Filter, Place};
 use nachtwerk_workspace::{Site, random_hex};
 
@@ -204,6 +204,13 @@ impl Factory {
     /// Starts a run that only a worker for its own queue takes, or finds the one with this key.
     pub async fn start_foreground(&self, order: &Order, key: Option<Key>) -> Result<String> {
         let id = key.map_or_else(|| format!("{}-{}", order.name, random_hex(3)), |key| key.0);
+        let id = match order.project.simulated {
+            true => format!("{SIMULATED}{}", unmarked(&id)),
+            false if id.starts_with(SIMULATED) => {
+                return Err(Error::Input(format!("`{SIMULATED}` is reserved; add --simulate, or choose another key")));
+            }
+            false => id,
+        };
         if self.store.feature(&id).await?.is_none() {
             order.refuse_taken_branch(&id).await?;
         }
@@ -339,7 +346,7 @@ impl Factory {
                 Repair { onto: earlier.delivery.onto.clone(), note: note.unwrap_or_default(), ..Repair::default() };
             return self.repair(&project, &Site::open(&config.home.cache)?, &earlier, repair).await;
         }
-        let base = project.remote().head().await?.0;
+        let base = project.head().await?;
         let mut order = Order::on(&config, project, earlier.origin.graph.as_deref(), base)?;
         (order.spec, order.origin) = (self.load(earlier.spec.as_ref()).await?, earlier.origin.clone());
         order.inputs.digests = self.replay(&earlier).await?.inputs().clone();
@@ -393,12 +400,14 @@ impl Factory {
         self.config().guard(self.project(&feature.project).ok().as_deref()).redact(text.trim())
     }
 
-    /// The one feature whose id is or starts with `prefix`.
+    /// The one feature whose id is or starts with `prefix`, or else the one simulated feature.
     pub async fn resolve(&self, prefix: &str) -> Result<String> {
-        if let Some(feature) = self.store.feature(prefix).await? {
-            return Ok(feature.id);
+        let mut ids = self.store.ids(prefix).await?;
+        if ids.is_empty() {
+            ids = self.store.ids(&format!("{SIMULATED}{prefix}")).await?;
         }
-        match &self.store.ids(prefix).await?[..] {
+        match &ids[..] {
+            [first, ..] if first == prefix || unmarked(first) == prefix => Ok(first.clone()),
             [only] if !prefix.is_empty() => Ok(only.clone()),
             [] | [_] => Ok(self.feature(prefix).await?.id),
             several => Err(Error::Input(format!("`{prefix}` could be {}; write more of the id", several.join(", ")))),

@@ -11,7 +11,7 @@ use nachtwerk_core::artifact::{Blob, BuildResult, Criterion, Spec, Type};
 use nachtwerk_core::graph::Graph;
 use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::Terms;
-use nachtwerk_core::text::{line, slug};
+use nachtwerk_core::text::{SIMULATED, line, slug, unmarked};
 use nachtwerk_formats::spec;
 use nachtwerk_store::{Origin, Place};
 use nachtwerk_workspace::{Mirror, Remote, Site, TakenOver, Workspace};
@@ -46,7 +46,7 @@ impl Order {
         let order = Self::on(config, Arc::new(project), None, String::new())?;
         let order = spec.map_or(Ok(order.clone()), |path| order.with_file(path))?;
         order.check_inputs()?;
-        Ok(Self { base: order.project.remote().head().await?.0, ..order })
+        Ok(Self { base: order.project.head().await?, ..order })
     }
 
     /// One order for each spec, or none if any is wrong.
@@ -181,7 +181,7 @@ pub(crate) fn name_of(spec: &str) -> String {
 }
 
 pub(crate) fn feature_id(project: &str, name: &str) -> String {
-    format!("{}-{name}", slug(project))
+    format!("{}{}-{name}", if project.starts_with(SIMULATED) { SIMULATED } else { "" }, slug(unmarked(project)))
 }
 
 /// A feature's id without the `-v2` of a spec that was submitted again.

@@ -77,6 +77,8 @@ pub struct Detail {
     /// What was billed.
     pub cost: Total,
     pub subscription: Total,
+    /// What a simulated model would have cost.
+    pub simulated_cost: Total,
 }
 
 #[derive(Debug, Serialize, JsonSchema)]
@@ -278,8 +280,8 @@ impl Factory {
 
     /// The specs that the last scans found ready and did not queue, each with its project.
     pub async fn unqueued(&self, project: Option<&str>) -> Result<Vec<(String, Sighting)>> {
-        let (config, mut found) = (self.config(), Vec::new());
-        for name in config.project_names().into_iter().filter(|name| project.is_none_or(|only| only == name)) {
+        let mut found = Vec::new();
+        for name in self.project_names().into_iter().filter(|name| project.is_none_or(|only| only == name)) {
             let specs = self.last_scan(&name).await?.into_iter().flat_map(|scan| scan.specs);
             for spec in
                 specs.filter(|it| matches!(it.standing, Standing::Offered | Standing::Refused)).collect::<Vec<_>>()
@@ -328,7 +330,8 @@ impl Factory {
                 .map(|e| EscalationView { asked_at: timestamp(e.asked_at), question: e.question, answer: e.answer })
                 .collect(),
             parts: self.parts_of(id).await?,
-            cost: total(costs.iter().filter(|row| !row.subscription)),
+            cost: total(costs.iter().filter(|row| !row.subscription && !row.simulated)),
+            simulated_cost: total(costs.iter().filter(|row| row.simulated)),
             subscription: total(costs.iter().filter(|row| row.subscription)),
             summary: Summary { question: feature.question.clone(), ..self.summaries(vec![feature]).await?.remove(0) },
         })

@@ -10,7 +10,7 @@ use std::time::Duration;
 use futures_util::FutureExt;
 use nachtwerk_core::run::{Event, Halt, MAX_FAULTS, Status, StepEnd, Task};
 use nachtwerk_core::text::line;
-use nachtwerk_store::{Error as StoreError, Feature, LEASE, Lease};
+use nachtwerk_store::{Claimant, Error as StoreError, Feature, Lease, Presence};
 use nachtwerk_workspace::{Site, sandbox};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -20,6 +20,7 @@ use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::config::Project;
+use crate::crash::Point;
 use crate::factory::With;
 use crate::housekeeping::{Housekeeping, check_space};
 use crate::notices::Watch;
@@ -30,8 +31,6 @@ use crate::{Error, Factory, Result};
 
 /// How soon the work of other processes is noticed.
 pub(crate) const POLL: Duration = Duration::from_millis(500);
-const RENEWAL: Duration = Duration::from_secs(15);
-const CONCURRENCY: usize = 2;
 
 /// Which steps a worker takes, and for how long.
 pub enum Shift {
@@ -119,7 +118,7 @@ impl Worker {
                     rounds.beat.settle().await;
                     if self.drain.is_cancelled()
                         || !self.has_room()
-                        || matches!(self.factory.store.has_work("").await, Ok(false))
+                        || matches!(self.factory.store.has_work("", self.factory.only_simulates()).await, Ok(false))
                     {
                         break;
                     }
@@ -129,9 +128,40 @@ impl Worker {
             }
             stop.cancel();
         };
-        tokio::join!(run_steps, self.abort.run_until_cancelled(send_notices));
+        tokio::join!(run_steps, self.abort.run_until_cancelled(send_notices), stop.run_until_cancelled(self.report()));
         self.tasks.close();
         let _ = tokio::time::timeout(POLL * 10, self.tasks.wait()).await;
+        if !matches!(self.shift, Shift::Foreground { .. }) {
+            let _ = tokio::time::timeout(POLL * 4, self.factory.store.expire(self.site.worker())).await;
+        }
+    }
+
+    /// Keeps a daemon on the list of workers, and drains it once a newer one has changed the tables.
+    async fn report(&self) {
+        let (store, mut troubles) = (&self.factory.store, Troubles::default());
+        if matches!(self.shift, Shift::Foreground { .. }) {
+            return;
+        }
+        loop {
+            let presence = Presence {
+                name: self.site.worker().to_owned(),
+                host: rustix::system::uname().nodename().to_string_lossy().into(),
+                version: env!("CARGO_PKG_VERSION").into(),
+                slots: self.factory.config().slots() as i64,
+                draining: self.drain.is_cancelled(),
+                running: 0,
+            };
+            if troubles.note("reporting", store.report(&presence).await.map_err(Error::from)) == Some(false)
+                && !presence.draining
+            {
+                tracing::warn!("draining: a newer Nachtwerk has changed the database; upgrade this one");
+                self.drain.cancel();
+            }
+            tokio::select! {
+                () = sleep(store.lease / 4) => {}
+                () = self.drain.cancelled(), if !presence.draining => {}
+            }
+        }
     }
 
     fn has_room(&self) -> bool {
@@ -140,21 +170,25 @@ impl Worker {
 
     async fn run_steps(self: &Arc<Self>) {
         let queue = if let Shift::Foreground { feature, .. } = &self.shift { feature } else { "" };
-        let store = &self.factory.store;
+        let (store, only_simulated) = (&self.factory.store, self.factory.only_simulates());
         let (mut steps, mut troubles) = (JoinSet::new(), Troubles::default());
         loop {
-            let (slots, has_room) =
-                (self.factory.config().concurrency.map_or(CONCURRENCY, usize::from), self.has_room());
+            let (config, has_room) = (self.factory.config(), self.has_room());
+            let (slots, limit) = (config.slots(), config.concurrency.map(usize::from).filter(|_| queue.is_empty()));
             while steps.len() < slots && has_room && !self.drain.is_cancelled() {
                 let busy: Vec<_> = self.running.borrow().keys().copied().collect();
-                let claimed = store.claim(queue, self.site.worker(), &busy).await.map_err(Error::from);
+                let claimed = store
+                    .claim(Claimant { queue, worker: self.site.worker(), busy: &busy, limit, only_simulated })
+                    .await
+                    .map_err(Error::from);
                 let Some(Some(lease)) = troubles.note("claiming steps", claimed) else { break };
+                Point::Claimed.pass();
                 steps.spawn(self.clone().attend(Arc::new(lease)));
             }
             if steps.is_empty() {
                 let may_leave = !matches!(self.shift, Shift::Daemon);
                 if self.drain.is_cancelled()
-                    || (may_leave && (!has_room || matches!(store.has_work(queue).await, Ok(false))))
+                    || (may_leave && (!has_room || matches!(store.has_work(queue, only_simulated).await, Ok(false))))
                 {
                     return;
                 }
@@ -225,14 +259,14 @@ impl Worker {
     /// Renews the lease, and returns when the step must stop: before another worker may take it.
     async fn hold(&self, lease: &Lease) -> StoreError {
         let store = &self.factory.store;
-        let mut renewed = Instant::now();
+        let (mut renewed, renewal) = (Instant::now(), store.lease / 4);
         loop {
-            sleep(POLL * 2).await;
-            let (asked, limit) = (Instant::now(), renewed + LEASE - RENEWAL);
-            let renews = renewed.elapsed() >= RENEWAL;
+            sleep(renewal.min(POLL * 2)).await;
+            let (asked, limit) = (Instant::now(), renewed + store.lease - renewal);
+            let renews = renewed.elapsed() >= renewal;
             let held = async { if renews { store.renew(lease).await } else { store.check(lease).await } };
-            match tokio::time::timeout_at(limit.max(asked + POLL * 4), held).await.unwrap_or(Err(StoreError::LeaseLost))
-            {
+            let end = limit.max(asked + (renewal / 2).min(POLL * 4));
+            match tokio::time::timeout_at(end, held).await.unwrap_or(Err(StoreError::LeaseLost)) {
                 Ok(()) if renews => renewed = asked,
                 Err(error) if matches!(error, StoreError::LeaseLost) || Instant::now() >= limit => return error,
                 _ => {}

@@ -6,7 +6,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
 use nachtwerk_core::graph::Program;
 use nachtwerk_engine::Key;
-use nachtwerk_engine::config::Dollars;
+use nachtwerk_engine::config::{Dollars, Secret};
 use nachtwerk_engine::costs::By;
 
 /// A dark software factory: approved specs in, verified pull requests or clear questions out.
@@ -19,6 +19,15 @@ pub struct Cli {
     /// Print the result as JSON, and a daemon's log too; progress stays on standard error
     #[arg(long, global = true)]
     pub json: bool,
+    /// Swap the remote, GitHub, channels, counterparts and the model for simulators
+    #[arg(long, global = true, help_heading = "Simulation")]
+    pub simulate: bool,
+    /// Keep the real model, which costs real money
+    #[arg(long, global = true, help_heading = "Simulation")]
+    pub real_model: bool,
+    /// The simulators' faults, and the model's script
+    #[arg(long, global = true, value_name = "FILE", help_heading = "Simulation")]
+    pub scenario: Option<PathBuf>,
 }
 
 #[derive(Subcommand)]
@@ -208,6 +217,14 @@ pub enum Command {
     /// List and delete what agents can recall
     #[command(subcommand)]
     Memory(Memory),
+    /// Run a suite of specs k times against simulated counterparts, and report pass^k
+    Eval(Eval),
+    /// Start simulators for several machines, or remove all that was simulated
+    #[command(subcommand)]
+    Sim(Sim),
+    /// Back up, restore or move the database
+    #[command(subcommand)]
+    Db(Db),
     /// Check, list and draw graphs
     #[command(subcommand)]
     Graph(Graph),
@@ -329,6 +346,43 @@ pub struct Rights {
     /// It sees only this client's projects
     #[arg(long)]
     pub client: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// [default: the shipped one]
+    pub suite: Option<PathBuf>,
+    /// Trials for each case [default: the suite's, or 3]
+    #[arg(short)]
+    pub k: Option<std::num::NonZeroU16>,
+    /// Exit with 1 if pass^k is below this, such as 0.8 [default: the suite's]
+    #[arg(long)]
+    pub threshold: Option<f64>,
+}
+
+#[derive(Subcommand)]
+pub enum Sim {
+    /// Serve all projects' simulators until Ctrl-C; on one machine this is not needed
+    Start {
+        #[arg(long, default_value = "127.0.0.1:7879", value_name = "ADDR")]
+        listen: std::net::SocketAddr,
+    },
+    /// Remove all simulated features and the simulators' state; what a real model cost stays
+    Purge,
+}
+
+#[derive(Subcommand)]
+pub enum Db {
+    /// Write all state into a new SQLite file; daemons can go on working
+    Backup { file: PathBuf },
+    /// Fill the configured database, which must be empty, from a backup
+    Restore { file: PathBuf },
+    /// Copy all state into an empty Postgres database
+    Copy {
+        /// A postgres:// address, or where one is kept: env:VARIABLE or file:/path
+        #[arg(value_parser = |text: &str| Secret::try_from(text.to_owned()))]
+        to: Secret,
+    },
 }
 
 #[derive(Subcommand)]

@@ -4,12 +4,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use clap::CommandFactory;
 use jiff::Timestamp;
 use nachtwerk_engine::adopt::{self, Adoption, Health, Probe};
-use nachtwerk_engine::config::{Config, Home};
+use nachtwerk_engine::config::{Config, Home, Switches};
 use nachtwerk_engine::costs::Selection;
 use nachtwerk_engine::operator::{Action, Grant, Operator};
 use nachtwerk_engine::views::local;
@@ -21,10 +21,16 @@ use serde_json::{Value, json};
 
 use crate::cli::{self, Cli, Command, Format, Help, Target};
 use crate::print::{self, Printer};
-use crate::{demo, follow, work};
+use crate::{demo, follow, simulate, work};
+
+static SWITCHES: OnceLock<Switches> = OnceLock::new();
+
+pub fn switches() -> Switches {
+    SWITCHES.get().cloned().unwrap_or_default()
+}
 
 pub fn config() -> Result<Config> {
-    Config::load(Home::from_environment()?)
+    Config::load(Home::from_environment()?, switches())
 }
 
 async fn factory() -> Result<Arc<Factory>> {
@@ -41,7 +47,12 @@ async fn me_at(prefix: &str) -> Result<(Operator, String)> {
     me.factory.resolve(prefix).await.map(|id| (me, id))
 }
 
-pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
+pub async fn execute(Cli { command, json, simulate, real_model, scenario }: Cli) -> Result<ExitCode> {
+    // Whoever forgot the switch would get the real thing.
+    if (real_model || scenario.is_some()) && !simulate && !matches!(command, Command::Eval(_) | Command::Sim(_)) {
+        return Err(Error::Input("--real-model and --scenario need --simulate".into()));
+    }
+    SWITCHES.get_or_init(|| Switches { all: simulate, real_model, scenario, host: simulate::host });
     let out = Printer { json };
     match command {
         Command::Demo { dir, agent, serve } => return demo::play(dir, agent, serve, out).await,
@@ -144,6 +155,19 @@ pub async fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
                 me.log("forget", &format!("memory {entry}"), "").await?;
             }
             out.print(&json!({ "deleted": entries }), || "Deleted.".into());
+        }
+        Command::Eval(arguments) => return simulate::eval(arguments, config()?, out).await,
+        Command::Sim(command) => simulate::command(command, config()?, out).await?,
+        Command::Db(command) => {
+            let factory = factory().await?;
+            let (rows, next) = match command {
+                cli::Db::Backup { file } => {
+                    (factory.back_up(&file).await?, "The file holds holdouts and clients' code.")
+                }
+                cli::Db::Restore { file } => (factory.restore_from(&file).await?, "Start the daemon."),
+                cli::Db::Copy { to } => (factory.copy_to(&to).await?, "Now set `database` in nachtwerk.toml."),
+            };
+            out.print(&json!({ "rows": rows }), || format!("Copied {rows} rows. {next}"));
         }
         Command::Graph(command) => graph(command, out)?,
         Command::Spec(cli::Spec::Show { file }) => {

@@ -20,13 +20,19 @@ pub async fn status(me: &Operator, project: Option<&str>, all: bool, watches: bo
     loop {
         let (features, pauses, unqueued) =
             (me.status(project, all).await?, me.pauses().await?, me.factory.unqueued(project).await?);
-        let text = print::features(&features) + &print::unqueued(&unqueued) + &print::pauses(&pauses);
+        let workers = me.factory.workers().await?;
+        let text = print::features(&features)
+            + &print::unqueued(&unqueued)
+            + &print::pauses(&pauses)
+            + &print::workers(&workers);
         if shown.as_ref() != Some(&text) {
             if watches && !out.json && std::io::stdout().is_terminal() {
                 print!("{CLEAR}");
             }
-            let is_read = out
-                .print(&print::Overview { features: &features, pauses: &pauses, unqueued: &unqueued }, || text.clone());
+            let is_read = out.print(
+                &print::Overview { features: &features, pauses: &pauses, unqueued: &unqueued, workers: &workers },
+                || text.clone(),
+            );
             if !watches || !is_read {
                 return Ok(());
             }

@@ -8,6 +8,7 @@ mod demo;
 mod follow;
 mod print;
 mod progress;
+mod simulate;
 mod work;
 
 use std::error::Error;

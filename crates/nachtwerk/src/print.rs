@@ -8,8 +8,9 @@ use nachtwerk_core::text::{line, printable};
 use nachtwerk_engine::acceptance::Language;
 use nachtwerk_engine::adopt::Probe;
 use nachtwerk_engine::costs::{CostLine, Costs, Total, Whose};
+use nachtwerk_engine::eval::Evaluation;
 use nachtwerk_engine::views::{AuditEntry, Detail, MemoryEntry, StepView, Summary};
-use nachtwerk_engine::{Sighting, Standing};
+use nachtwerk_engine::{Presence, Sighting, Standing};
 use serde::Serialize;
 
 #[derive(Clone, Copy)]
@@ -22,6 +23,7 @@ pub struct Overview<'a> {
     pub features: &'a [Summary],
     pub pauses: &'a [String],
     pub unqueued: &'a [(String, Sighting)],
+    pub workers: &'a [Presence],
 }
 
 /// How a `run` ended.
@@ -92,6 +94,40 @@ pub fn pauses(pauses: &[String]) -> String {
     if pauses.is_empty() { String::new() } else { format!("\nPaused: {}\n", pauses.join(", ")) }
 }
 
+pub fn workers(workers: &[Presence]) -> String {
+    let row = |it: &Presence| {
+        let state = format!("{} of {} slots{}", it.running, it.slots, if it.draining { ", draining" } else { "" });
+        [format!("Worker {}", it.name), it.host.clone(), it.version.clone(), state]
+    };
+    if workers.is_empty() { "\nNo daemon is running.".into() } else { format!("\n{}", table(workers.iter().map(row))) }
+}
+
+pub fn evaluations(all: &[Evaluation]) -> String {
+    let one = |it: &Evaluation| {
+        let odds = it.odds.iter().map(|odds| {
+            let [estimate, low, high] =
+                [odds.estimate, odds.low, odds.high].map(|share| format!("{:.0}%", share * 100.0));
+            [format!("  pass^{}", odds.k), format!("{estimate:>4}"), format!("{low} to {high}")]
+        });
+        let failed =
+            it.trials.iter().filter_map(|trial| Some(format!("  {}: {}\n", trial.feature, trial.failure.as_ref()?)));
+        let model = if it.simulated_model { "simulated model and counterparts" } else { "simulated counterparts" };
+        let (trials, cost, seconds) = (it.trials.len(), &it.cost, it.mean_seconds);
+        format!(
+            "\n{} ({model}): {trials} trials of {seconds:.1} s on average; cost {cost}\n{}{}",
+            it.variant,
+            table(odds),
+            failed.collect::<String>()
+        )
+    };
+    let best = all.iter().max_by(|a, b| a.odds[0].estimate.total_cmp(&b.odds[0].estimate)).filter(|_| all.len() > 1);
+    let verdict = best.map(|best| match all.iter().filter(|it| it.odds[0].high >= best.odds[0].low).count() {
+        1 => format!("\n`{}` is the best: no other interval for pass^1 reaches its own.", best.variant),
+        _ => "\nThe intervals for pass^1 overlap, so these trials do not show which is best.".into(),
+    });
+    all.iter().map(one).chain(verdict).collect()
+}
+
 fn question(feature: &Summary, question: &Question) -> String {
     let mut text = format!("\nQuestion from `{}` ({}):\n{}", question.node, question.problem, indented(&question.text));
     text += &indented(&indented(&question.detail));
@@ -136,7 +172,8 @@ pub fn detail(detail: &Detail) -> String {
         ("Built on", feature.onto.clone()),
         ("Branch", feature.branch.clone()),
         ("Commit", feature.commit.clone()),
-        ("Cost", Some(total(&detail.cost).join(", "))),
+        ("Cost", Some(total(&detail.cost).join(", ")).filter(|_| detail.cost.calls > 0 || !feature.simulated)),
+        ("Simulated cost", Some(total(&detail.simulated_cost).join(", ")).filter(|_| detail.simulated_cost.calls > 0)),
         ("Subscription", (detail.subscription.calls > 0).then(|| total(&detail.subscription)[..2].join(", "))),
     ];
     let mut text = format!("{}: {}\n", feature.id, feature.title);

@@ -90,12 +90,13 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
         agent,
         ..Project::default()
     };
-    let order = Order::new(&config, project, spec.as_deref()).await?;
+    let order = Order::new(&config, config.swap(project, false)?, spec.as_deref()).await?;
     order.project.check_credentials(&config, &order.graph)?;
     config.check()?;
     let factory = Factory::open(config).await?;
     let site = Worker::prepare(&factory).await?;
     let id = factory.start_foreground(&order, key).await?;
+    let remote = order.project.repository.clone();
     let worker = Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project });
     attend(
         &worker,
@@ -106,7 +107,11 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     .await?;
 
     let outcome = print::Outcome { feature: factory.summary(&id).await?, parts: factory.parts_of(&id).await? };
-    out.print(&outcome, || print::outcome(&outcome));
+    let copy = Some(remote).filter(|_| outcome.feature.simulated && outcome.feature.branch.is_some());
+    out.print(&outcome, || {
+        print::outcome(&outcome)
+            + &copy.map(|copy| format!("\nThe branch is in the simulated remote, {copy}")).unwrap_or_default()
+    });
     let code = |status| match status {
         Status::Delivered | Status::Merged | Status::Done | Status::Split => 0,
         Status::Escalated | Status::Waiting => ESCALATED,

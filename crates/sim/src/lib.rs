@@ -2,6 +2,7 @@
 //! on loopback. A client is given only another address. Nothing here knows of the rest of Nachtwerk.
 
 pub mod github;
+pub mod hub;
 pub mod model;
 pub mod receiver;
 

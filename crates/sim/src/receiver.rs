@@ -31,15 +31,16 @@ async fn receive(
     headers: HeaderMap,
     raw: String,
 ) -> Result<&'static str, Failure> {
+    handle(&shared, |received| read(uri.path(), headers, raw).map(|notice| received.push(notice)).map(|()| "ok"))
+}
+
+pub(crate) fn read(path: &str, headers: HeaderMap, raw: String) -> Result<Received, Failure> {
     let body: Value = serde_json::from_str(&raw).unwrap_or_default();
     let fits = |key: &str, most: usize| body[key].as_str().is_some_and(|text| (1..=most).contains(&text.len()));
-    let is_valid = match uri.path() {
+    let is_valid = match path {
         "/slack" => fits("text", 40_000),
-        "/" => fits("topic", 64) && fits("message", 4096),
+        "/" | "" => fits("topic", 64) && fits("message", 4096),
         _ => body.is_object(),
     };
-    handle(&shared, |received| {
-        received.extend(is_valid.then(|| Received { path: uri.path().to_owned(), headers, raw, body }));
-        if is_valid { Ok("ok") } else { Err(Failure::new(400, "invalid_payload")) }
-    })
+    is_valid.then(|| Received { path: path.to_owned(), headers, raw, body }).ok_or(Failure::new(400, "invalid_payload"))
 }

@@ -265,7 +265,8 @@ impl Store {
 
     /// The first few ids that start with `prefix`.
     pub async fn ids(&self, prefix: &str) -> Result<Vec<String>> {
-        let query = self.sql("SELECT id FROM features WHERE SUBSTR(id, 1, LENGTH($1)) = $1 ORDER BY id LIMIT 6");
+        let query =
+            self.sql("SELECT id FROM features WHERE SUBSTR(id, 1, LENGTH($1)) = $1 ORDER BY LENGTH(id), id LIMIT 6");
         self.rows(query.bind(text(prefix)), |row| Ok(row.try_get(0)?)).await
     }
 
@@ -288,6 +289,13 @@ impl Store {
         let query =
             self.sql("SELECT project, MIN(due_from) FROM features WHERE held = 1 AND queue = '' GROUP BY project");
         self.rows(query, |row| Ok((row.try_get(0)?, row.try_get(1)?))).await
+    }
+
+    pub async fn simulated_projects(&self) -> Result<Vec<String>> {
+        self.rows(self.sql("SELECT DISTINCT project FROM features WHERE simulated = 1 AND queue = ''"), |row| {
+            Ok(row.try_get(0)?)
+        })
+        .await
     }
 
     /// Whether a project has features that a change on its remote could concern.

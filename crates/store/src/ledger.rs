@@ -9,7 +9,7 @@ use nachtwerk_core::budget::{Amount, Micros, Usage};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use crate::{Lease, Measure, Result, Store, Tx, flag, text};
+use crate::{Lease, Measure, Result, Store, Turnstile, Tx, flag, text};
 
 #[derive(Clone, Copy, Default)]
 pub struct Call {
@@ -42,9 +42,13 @@ pub enum Covers {
 
 /// Enters a step's call, if there is one, and replaces its reservation.
 pub struct Booking<'a> {
+    /// The same on every attempt, and not 0.
+    pub id: i64,
     pub node: &'a str,
     pub model: &'a str,
     pub subscription: bool,
+    /// The model is. A real one costs real money, whatever it works on.
+    pub simulated: bool,
     pub call: Option<Call>,
     pub wanted: Amount,
     pub caps: &'a [Cap],
@@ -91,54 +95,71 @@ fn count(row: &AnyRow, column: &str) -> Result<u64> {
 impl Store {
     pub async fn book(&self, lease: &Lease, booking: &Booking<'_>) -> Result<Standing> {
         let mut tx = self.begin().await?;
-        if self.postgres {
-            // SQLite's one writer takes turns by itself.
-            self.sql("SELECT 1 FROM pg_advisory_xact_lock(1)").execute(&mut *tx).await?;
-        }
+        self.take_turn(&mut tx, Turnstile::Ledger).await?;
         let released = self.sql("DELETE FROM ledger WHERE step = $1 AND reserved_in = $2");
         released.bind(lease.step).bind(lease.epoch).execute(&mut *tx).await?;
+        let mut entered = None;
         if let Some(call) = booking.call {
-            self.enter(&mut tx, lease, booking, call, false).await?;
+            entered = self.enter(&mut tx, lease, booking, call, false).await?.then_some(call);
         }
         let mut standing = Standing { reserved: booking.wanted, used: Vec::new() };
         for cap in booking.caps {
-            let (all, pending) = self.count(&mut tx, lease, cap.covers).await?;
+            let (all, pending) = self.count(&mut tx, lease, cap.covers, booking.simulated).await?;
             standing.reserved = standing.reserved.zip(cap.allowed - all, u64::min);
             standing.used.push(all - pending);
         }
-        if standing.reserved != Amount::default() {
-            self.enter(&mut tx, lease, booking, Call { counted: standing.reserved, ..Call::default() }, true).await?;
+        let reservation = Call { counted: standing.reserved, ..Call::default() };
+        if standing.reserved != Amount::default() && !self.enter(&mut tx, lease, booking, reservation, true).await? {
+            standing.reserved = Amount::default();
         }
-        if let Some(call) = booking.call.filter(|_| !booking.subscription) {
+        if let Some(call) = entered.filter(|_| !booking.subscription) {
             let (measure, amount) = call.cost.map_or((Measure::UnpricedCalls, 1), |cost| (Measure::Cost, cost as i64));
-            self.tally(&mut tx, &lease.feature, measure, [booking.node, booking.model], amount).await?;
+            self.tally(&mut tx, (&lease.feature, booking.simulated), measure, [booking.node, booking.model], amount)
+                .await?;
         }
         tx.commit().await?;
         Ok(standing)
     }
 
-    async fn enter(&self, tx: &mut Tx, lease: &Lease, booking: &Booking<'_>, call: Call, reserves: bool) -> Result<()> {
+    /// False for a call that is entered already, and for a reservation of a worker that has lost its lease.
+    async fn enter(
+        &self,
+        tx: &mut Tx,
+        lease: &Lease,
+        booking: &Booking<'_>,
+        call: Call,
+        reserves: bool,
+    ) -> Result<bool> {
         let Call { usage, cost, counted } = call;
         let query = self
             .sql(
-                "INSERT INTO ledger (feature, run, step, client, simulated, at, node, model, subscription, reserved_in, cost,
-                     input, output, cache_read, cache_write, counted_tokens, counted_cost)
-                 SELECT feature, steps.run, steps.id, client, steps.simulated, {now}, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12
-                 FROM steps JOIN features ON features.id = feature WHERE steps.id = $1",
+                "INSERT INTO ledger (feature, run, step, project, client, at, node, model, subscription, reserved_in, cost,
+                     simulated, booking, input, output, cache_read, cache_write, counted_tokens, counted_cost)
+                 SELECT feature, steps.run, steps.id, steps.project, client, {now}, $2, $3, $4, NULLIF($5, 0), NULLIF($6, -1),
+                     $7, $8, $9, $10, $11, $12, $13, $14
+                 FROM steps JOIN features ON features.id = feature WHERE steps.id = $1 AND CASE WHEN $5 > 0 THEN epoch = $5 AND open = 1
+                     ELSE NOT EXISTS (SELECT 1 FROM ledger WHERE step = $1 AND booking = $8) END",
             )
             .bind(lease.step)
             .bind(text(booking.node))
             .bind(text(booking.model))
             .bind(i64::from(booking.subscription))
-            .bind(reserves.then_some(lease.epoch))
-            .bind(cost.map(|cost| cost as i64));
+            .bind(if reserves { lease.epoch } else { 0 })
+            .bind(cost.map_or(-1, |cost| cost as i64))
+            .bind(i64::from(booking.simulated))
+            .bind(booking.id);
         let counts = [usage.input, usage.output, usage.cache_read, usage.cache_write, counted.tokens, counted.cost];
-        counts.into_iter().fold(query, |query, count| query.bind(count as i64)).execute(&mut **tx).await?;
-        Ok(())
+        Ok(counts
+            .into_iter()
+            .fold(query, |query, count| query.bind(count as i64))
+            .execute(&mut **tx)
+            .await?
+            .rows_affected()
+            == 1)
     }
 
     /// All that counts against a cap, and the part of it that running steps have only reserved.
-    async fn count(&self, tx: &mut Tx, lease: &Lease, covers: Covers) -> Result<(Amount, Amount)> {
+    async fn count(&self, tx: &mut Tx, lease: &Lease, covers: Covers, simulated: bool) -> Result<(Amount, Amount)> {
         let (condition, number) = match covers {
             Covers::Step => ("step = $2 AND reserved_in IS NULL", lease.step),
             Covers::Run => ("run = (SELECT run FROM steps WHERE id = $2)", lease.step),
@@ -159,8 +180,9 @@ impl Store {
             ("pending_tokens", &pending("counted_tokens")),
             ("pending_cost", &pending("counted_cost")),
         ]);
-        let query = self.sql(&format!("SELECT {columns} FROM ledger WHERE simulated = (SELECT simulated FROM features WHERE id = $1) AND {condition}"));
-        let row = query.bind(lease.feature.clone()).bind(number).fetch_one(&mut **tx).await?;
+        let query = self.sql(&format!("SELECT {columns} FROM ledger WHERE simulated = $3 AND {condition}"));
+        let row =
+            query.bind(lease.feature.clone()).bind(number).bind(i64::from(simulated)).fetch_one(&mut **tx).await?;
         let amount =
             |tokens, cost| Ok::<_, crate::Error>(Amount { tokens: count(&row, tokens)?, cost: count(&row, cost)? });
         Ok((amount("tokens", "cost")?, amount("pending_tokens", "pending_cost")?))
@@ -172,13 +194,13 @@ impl Store {
         let same = ["input", "output", "cache_read", "cache_write", "cost"].map(|column| (column, column));
         let reserved = [("reserved", "CASE WHEN reserved_in IS NOT NULL THEN counted_cost END")];
         let sums = sums(&[&same[..], &reserved].concat());
-        let keys = "ledger.client, project, feature, node, model, subscription, ledger.simulated";
+        let keys = "client, project, feature, node, model, subscription, simulated";
         let Range { start, end } = period;
         let step = if by_step { ", step" } else { "" };
         let query = self.sql(&format!(
             "SELECT {keys}, MIN(step) AS step, COUNT(*) - COUNT(reserved_in) AS calls, COUNT(cost) AS priced, {sums}
-             FROM ledger JOIN features ON features.id = feature WHERE {condition} AND at >= {start} AND at < {end}
-             GROUP BY {keys}{step} ORDER BY ledger.client, project, feature, MIN(ledger.id)"
+             FROM ledger WHERE {condition} AND at >= {start} AND at < {end}
+             GROUP BY {keys}{step} ORDER BY client, project, feature, MIN(id)"
         ));
         let read = |row: &AnyRow| {
             Ok(CostRow {

@@ -15,8 +15,12 @@ mod record;
 mod results;
 mod steps;
 mod tallies;
+mod whole;
+mod workers;
 
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use nachtwerk_core::Digest;
@@ -24,6 +28,7 @@ use nachtwerk_core::text::printable;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
+use sqlx::migrate::{MigrateError, Migrator};
 use sqlx::{Any, AnyPool, AssertSqlSafe, Connection, Row, Transaction};
 
 pub use access::{Deed, Token};
@@ -34,8 +39,9 @@ pub use memory::Memo;
 pub use outbox::Notice;
 pub use pauses::{Pause, Scope};
 pub use record::{Change, Delivery, NewRun, Recorded};
-pub use steps::{LEASE, Lease, Step};
+pub use steps::{Claimant, Lease, Step};
 pub use tallies::{DAY, Dimension, Measure};
+pub use workers::Presence;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -44,8 +50,10 @@ pub enum Error {
         cause(source)
     )]
     Open { place: String, source: sqlx::Error },
-    #[error("cannot bring the database {place} up to date: {source}; if a newer Nachtwerk wrote it, upgrade this one")]
-    Migrate { place: String, source: sqlx::migrate::MigrateError },
+    #[error("cannot bring the database {place} up to date: {source}; restore it from a backup")]
+    Migrate { place: String, source: MigrateError },
+    #[error("a newer Nachtwerk has changed the database {0}; upgrade this one")]
+    Newer(String),
     #[error("the database failed: {0}; check that it is reachable and that its disk has room")]
     Query(#[from] sqlx::Error),
     #[error("a stored record cannot be read ({0}); restore the database from a backup")]
@@ -55,11 +63,18 @@ pub enum Error {
     Conflict,
     #[error("the step was cancelled or has passed to another worker")]
     LeaseLost,
+    #[error("the database to be filled holds something already; use an empty one")]
+    NotEmpty,
 }
 
 /// Without the line of Postgres's own source, which reads like one of the user's.
 fn cause(error: &sqlx::Error) -> String {
     error.as_database_error().map_or(error.to_string(), |error| error.message().to_owned())
+}
+
+enum Turnstile {
+    Ledger = 1,
+    Claims = 2,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -72,21 +87,31 @@ pub struct Store {
     write: AnyPool,
     read: AnyPool,
     postgres: bool,
+    /// How long a claim holds without renewal.
+    pub lease: Duration,
+    /// Milliseconds that take the place of the database's clock, in a simulation.
+    pub clock: Option<Arc<AtomicI64>>,
 }
 
 impl Store {
     /// Opens or creates a SQLite file. The caller keeps other processes from creating it at the same time.
-    pub async fn sqlite(path: &Path) -> Result<Self> {
+    pub async fn sqlite(path: &Path, lease: Duration) -> Result<Self> {
         let place = path.display().to_string();
         let escaped: String = path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect();
         let url = format!("sqlite:{escaped}?mode=rwc");
         let settings = "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL";
-        Self { write: pool(&url, 1, settings, &place)?, read: pool(&url, 4, settings, &place)?, postgres: false }
-            .migrated(place)
-            .await
+        Self {
+            write: pool(&url, 1, settings, &place)?,
+            read: pool(&url, 4, settings, &place)?,
+            postgres: false,
+            lease,
+            clock: None,
+        }
+        .migrated(place)
+        .await
     }
 
-    pub async fn postgres(url: &str) -> Result<Self> {
+    pub async fn postgres(url: &str, lease: Duration) -> Result<Self> {
         // The address may hold a password, so only some of its parts are shown.
         let parsed = url.parse::<sqlx::postgres::PgConnectOptions>();
         let show = |at: sqlx::postgres::PgConnectOptions| {
@@ -94,21 +119,49 @@ impl Store {
         };
         let place = parsed.map_or("(its address cannot be read; percent-encode the password)".to_owned(), show);
         // A worker that freezes inside a transaction must not keep its row locks.
-        let pool = pool(url, 8, "SET idle_in_transaction_session_timeout = '20s'", &place)?;
+        // Compiling a query would take longer than running any of ours.
+        let patience = (lease / 3).min(Duration::from_secs(20)).as_millis();
+        let pool =
+            pool(url, 8, &format!("SET jit = off; SET idle_in_transaction_session_timeout = {patience}"), &place)?;
         // The pool would retry a refused connection until its timeout, and then hide the cause.
         let first = tokio::time::timeout(Duration::from_secs(10), sqlx::AnyConnection::connect(url)).await;
         let first = first.unwrap_or_else(|_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())));
         first.map_err(|source| Error::Open { place: place.clone(), source })?.close().await?;
-        Self { write: pool.clone(), read: pool, postgres: true }.migrated(place).await
+        Self { write: pool.clone(), read: pool, postgres: true, lease, clock: None }.migrated(place).await
     }
 
     async fn migrated(self, place: String) -> Result<Self> {
         let mut connection =
             self.write.acquire().await.map_err(|source| Error::Open { place: place.clone(), source })?;
-        let migrator =
-            if self.postgres { sqlx::migrate!("./migrations/postgres") } else { sqlx::migrate!("./migrations/sqlite") };
-        migrator.run_direct(None, &mut *connection, false).await.map_err(|source| Error::Migrate { place, source })?;
+        self.migrator().run_direct(None, &mut *connection, false).await.map_err(|source| match source {
+            MigrateError::VersionMissing(_) => Error::Newer(place),
+            source => Error::Migrate { place, source },
+        })?;
         Ok(self)
+    }
+
+    fn migrator(&self) -> Migrator {
+        if self.postgres { sqlx::migrate!("./migrations/postgres") } else { sqlx::migrate!("./migrations/sqlite") }
+    }
+
+    /// Leaves a SQLite database as one file.
+    pub async fn seal(self) -> Result<()> {
+        self.read.close().await;
+        sqlx::raw_sql("PRAGMA journal_mode = DELETE").execute(&self.write).await?;
+        self.write.close().await;
+        Ok(())
+    }
+
+    fn lease_millis(&self) -> i64 {
+        self.lease.as_millis() as i64
+    }
+
+    /// On Postgres, until the transaction ends. SQLite's one writer takes turns by itself.
+    async fn take_turn(&self, tx: &mut Tx, at: Turnstile) -> Result<()> {
+        if self.postgres {
+            self.sql("SELECT 1 FROM pg_advisory_xact_lock($1)").bind(at as i64).execute(&mut **tx).await?;
+        }
+        Ok(())
     }
 
     /// A query in which `{now}` and `{skip_locked}` stand for what the two databases spell differently.
@@ -117,7 +170,10 @@ impl Store {
             true => ("CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)", "FOR UPDATE SKIP LOCKED"),
             false => ("CAST(unixepoch('subsec') * 1000 AS BIGINT)", ""),
         };
-        sqlx::query(AssertSqlSafe(text.replace("{now}", now).replace("{skip_locked}", skip_locked)))
+        let fake = self.clock.as_ref().map(|clock| format!("CAST({} AS BIGINT)", clock.load(Ordering::Relaxed)));
+        sqlx::query(AssertSqlSafe(
+            text.replace("{now}", fake.as_deref().unwrap_or(now)).replace("{skip_locked}", skip_locked),
+        ))
     }
 
     async fn begin(&self) -> Result<Tx> {
@@ -145,12 +201,14 @@ impl Store {
     }
 }
 
-fn pool(url: &str, connections: u32, settings: &'static str, place: &str) -> Result<AnyPool> {
+fn pool(url: &str, connections: u32, settings: &str, place: &str) -> Result<AnyPool> {
+    let settings = Arc::<str>::from(settings);
     sqlx::any::install_default_drivers();
     AnyPoolOptions::new()
         .max_connections(connections)
         .test_before_acquire(false)
         .after_connect(move |connection, _| {
+            let settings = AssertSqlSafe(settings.clone());
             Box::pin(async move { sqlx::raw_sql(settings).execute(connection).await.map(drop) })
         })
         .connect_lazy(url)

@@ -6,7 +6,8 @@ use std::time::Duration;
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use crate::{LEASE, Query, Result, Store, text};
+use crate::steps::OVERLONG;
+use crate::{Query, Result, Store, flag, text};
 
 #[derive(Clone, Debug, Default)]
 pub struct Notice {
@@ -15,13 +16,15 @@ pub struct Notice {
     /// Each gets its notices one at a time, in their order.
     pub channel: String,
     pub body: String,
+    /// These two are known once it is claimed.
     pub attempts: i64,
+    pub simulated: bool,
 }
 
 impl Store {
     /// Its last argument, whether the notice is simulated, is left to the caller.
     pub(crate) fn insert_notice(&self, notice: &Notice) -> Query {
-        self.sql("INSERT INTO outbox (name, channel, body, due_at, simulated) VALUES ($1, $2, $3, {now}, $4) ON CONFLICT DO NOTHING")
+        self.sql("INSERT INTO outbox (name, channel, body, due_at, simulated) VALUES ($1, $2, $3, 0, $4) ON CONFLICT DO NOTHING")
             .bind(text(&notice.id))
             .bind(text(&notice.channel))
             .bind(notice.body.clone())
@@ -36,22 +39,30 @@ impl Store {
     }
 
     /// Takes the first notice of some channel, if it is due. Unless it is settled, it is due again after a lease.
-    pub async fn claim_notice(&self) -> Result<Option<Notice>> {
-        let query = self.sql(
-            "UPDATE outbox SET attempts = attempts + 1, due_at = {now} + $1
-             WHERE id = (SELECT id FROM outbox WHERE open = 1 AND due_at <= {now}
-                         AND id IN (SELECT MIN(id) FROM outbox WHERE open = 1 GROUP BY channel) LIMIT 1 {skip_locked})
-             RETURNING name, channel, body, attempts",
-        );
+    pub async fn claim_notice(&self, only_simulated: bool) -> Result<Option<Notice>> {
+        let query = self.sql(&format!(
+            "UPDATE outbox SET attempts = attempts + 1, due_at = {{now}} + $1
+             WHERE id = (SELECT id FROM outbox WHERE open = 1 AND (due_at <= {{now}} OR {OVERLONG}) AND simulated >= $2
+                         AND id IN (SELECT MIN(id) FROM outbox WHERE open = 1 GROUP BY channel, simulated) LIMIT 1 {{skip_locked}})
+             RETURNING name, channel, body, attempts, simulated",
+        ));
         let notice = |row: &AnyRow| {
             Ok(Notice {
                 id: row.try_get(0)?,
                 channel: row.try_get(1)?,
                 body: row.try_get(2)?,
                 attempts: row.try_get(3)?,
+                simulated: flag(row, "simulated")?,
             })
         };
-        query.bind(LEASE.as_millis() as i64).fetch_all(&self.write).await?.first().map(notice).transpose()
+        query
+            .bind(self.lease_millis())
+            .bind(i64::from(only_simulated))
+            .fetch_all(&self.write)
+            .await?
+            .first()
+            .map(notice)
+            .transpose()
     }
 
     /// Closes a notice, or with `again` schedules another attempt.

@@ -228,7 +228,8 @@ impl Store {
             Effect::Start(task) => self
                 .sql(&format!(
                     "INSERT INTO steps (run, feature, project, queue, turn, task, due_at, pause, window_pause, share, simulated)
-                     VALUES ($1, $2, $3, $4, (SELECT $5 - priority * {PRIORITY} FROM features WHERE id = $2), $6, {{now}} + $7,
+                     VALUES ($1, $2, $3, $4, (SELECT $5 - priority * {PRIORITY} FROM features WHERE id = $2), $6,
+                         CASE WHEN $7 > 0 THEN {{now}} + $7 ELSE 0 END,
                          NULLIF($8, ''), NULLIF($9, ''), $10, $11)",
                 ))
                 .bind(feature.run.clone())
@@ -265,7 +266,8 @@ impl Store {
         let feature = &change.feature.id;
         if let (Some((lease, _)), Event::StepEnded { node, .. }) = (change.step, change.event) {
             let taken = lease.claimed.elapsed().as_millis() as i64;
-            self.tally(tx, feature, Measure::Milliseconds, [node, change.model], taken).await?;
+            self.tally(tx, (feature, change.feature.simulated), Measure::Milliseconds, [node, change.model], taken)
+                .await?;
         }
         let asks =
             change.status == Status::Escalated && change.effects.iter().any(|effect| matches!(effect, Effect::Ask(_)));
@@ -277,7 +279,7 @@ impl Store {
             (Measure::Escalations, asks.into()),
         ];
         for (measure, amount) in counts.into_iter().filter(|(_, amount)| *amount > 0) {
-            self.tally(tx, feature, measure, ["", ""], amount).await?;
+            self.tally(tx, (feature, change.feature.simulated), measure, ["", ""], amount).await?;
         }
         Ok(())
     }

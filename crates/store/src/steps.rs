@@ -7,14 +7,28 @@ use nachtwerk_core::run::{StepEnd, Task};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
-use crate::{Error, Result, Store, flag, from_json, json_column};
+use crate::{Error, Result, Store, Turnstile, flag, from_json, json_column};
 
-/// How long a claim holds without renewal.
-pub const LEASE: Duration = Duration::from_secs(60);
+/// No lease is this long, so the clock has been set back since it was given.
+pub(crate) const OVERLONG: &str = "due_at > {now} + 3600000";
+pub(crate) const HELD: &str = "open = 1 AND worker IS NOT NULL AND due_at > {now} AND due_at <= {now} + 3600000";
 
 /// The pauses that keep a step back.
 const PAUSES: &str = "SELECT 1 FROM pauses WHERE (ends_at IS NULL OR ends_at > {now})
     AND scope IN ('all', 'project:' || steps.project, 'feature:' || steps.feature, steps.pause, steps.window_pause)";
+
+/// A worker that looks for a step.
+#[derive(Clone, Copy, Default)]
+pub struct Claimant<'a> {
+    pub queue: &'a str,
+    pub worker: &'a str,
+    /// The steps that it is still at. Their leases can run out while the database is away, and they must not be started a
+    /// second time for that.
+    pub busy: &'a [i64],
+    /// How many steps of the queue may run at once, on all workers together.
+    pub limit: Option<usize>,
+    pub only_simulated: bool,
+}
 
 /// The right to run one step. Only the store can make one.
 #[derive(Debug)]
@@ -53,12 +67,14 @@ pub struct Step {
 }
 
 impl Store {
-    /// Takes the next step of `queue` that is due and not paused, of the client who has gone longest without one.
-    /// `busy` are those that the worker is still at:
-    /// their leases can run out while the database is away, and they must not be started a second time for that.
-    pub async fn claim(&self, queue: &str, worker: &str, busy: &[i64]) -> Result<Option<Lease>> {
+    /// Takes the next step that is due and not paused, of the client who has gone longest without one.
+    pub async fn claim(
+        &self,
+        Claimant { queue, worker, busy, limit, only_simulated }: Claimant<'_>,
+    ) -> Result<Option<Lease>> {
         let ready = format!(
-            "open = 1 AND queue = $1 AND due_at <= {{now}} AND NOT EXISTS ({PAUSES}) AND $4 NOT LIKE '%,' || id || ',%'"
+            "open = 1 AND queue = $1 AND (due_at <= {{now}} OR (worker IS NOT NULL AND {OVERLONG})) AND simulated >= $5
+             AND NOT EXISTS ({PAUSES}) AND $4 NOT LIKE '%,' || id || ',%'"
         );
         let query = self.sql(&format!(
             "UPDATE steps SET crashes = crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
@@ -67,17 +83,22 @@ impl Store {
                              SELECT name FROM shares WHERE EXISTS (SELECT 1 FROM steps WHERE share = name AND {ready})
                              ORDER BY COALESCE((SELECT MAX(started_at) FROM steps WHERE share = name), 0), name LIMIT 1)
                          ORDER BY turn, id LIMIT 1 {{skip_locked}})
+                 AND (SELECT COUNT(*) FROM steps WHERE {HELD} AND queue = $1) < $6
              RETURNING id, epoch, feature, run, crashes, task"
         ));
         let busy = busy.iter().fold(",".to_owned(), |list, id| format!("{list}{id},"));
+        let query = query.bind(queue.to_owned()).bind(worker.to_owned()).bind(self.lease_millis()).bind(busy);
+        let query = query.bind(i64::from(only_simulated)).bind(limit.map_or(i64::MAX, |limit| limit as i64));
         // SQLite commits, and may fail to, only when the statement has run to its end.
-        let rows = query
-            .bind(queue.to_owned())
-            .bind(worker.to_owned())
-            .bind(lease_millis())
-            .bind(busy)
-            .fetch_all(&self.write)
-            .await?;
+        let rows = if limit.is_some() && self.postgres {
+            let mut tx = self.begin().await?;
+            self.take_turn(&mut tx, Turnstile::Claims).await?;
+            let rows = query.fetch_all(&mut *tx).await?;
+            tx.commit().await?;
+            rows
+        } else {
+            query.fetch_all(&self.write).await?
+        };
         let lease = |row: &AnyRow| {
             Ok(Lease {
                 step: row.try_get("id")?,
@@ -100,7 +121,7 @@ impl Store {
 
     pub async fn renew(&self, lease: &Lease) -> Result<()> {
         let query = self.sql("UPDATE steps SET due_at = {now} + $3 WHERE id = $1 AND epoch = $2 AND open = 1");
-        let renewed = query.bind(lease.step).bind(lease.epoch).bind(lease_millis()).execute(&self.write).await?;
+        let renewed = query.bind(lease.step).bind(lease.epoch).bind(self.lease_millis()).execute(&self.write).await?;
         if renewed.rows_affected() == 0 { Err(Error::LeaseLost) } else { Ok(()) }
     }
 
@@ -115,27 +136,19 @@ impl Store {
 
     /// Gives a step back unharmed, for the next worker to start afresh.
     pub async fn release(&self, lease: &Lease) -> Result<()> {
-        let query =
-            self.sql("UPDATE steps SET worker = NULL, due_at = {now} WHERE id = $1 AND epoch = $2 AND open = 1");
+        let query = self.sql("UPDATE steps SET worker = NULL, due_at = 0 WHERE id = $1 AND epoch = $2 AND open = 1");
         query.bind(lease.step).bind(lease.epoch).execute(&self.write).await?;
-        Ok(())
-    }
-
-    /// Ends the leases of a worker that is known to be dead, so that nobody has to wait them out.
-    pub async fn expire(&self, worker: &str) -> Result<()> {
-        let query = self.sql("UPDATE steps SET due_at = {now} WHERE open = 1 AND worker = $1");
-        query.bind(worker.to_owned()).execute(&self.write).await?;
         Ok(())
     }
 
     /// Whether `queue` has a step that is running or will run without a human's doing. Only a foreground run waits
     /// for a pause to end, since no other worker would take it up.
-    pub async fn has_work(&self, queue: &str) -> Result<bool> {
+    pub async fn has_work(&self, queue: &str, only_simulated: bool) -> Result<bool> {
         let query = self.sql(&format!(
-            "SELECT 1 FROM steps WHERE open = 1 AND queue = $1
- AND NOT EXISTS ({PAUSES} AND (ends_at IS NULL OR $1 = '')) LIMIT 1"
+            "SELECT 1 FROM steps WHERE open = 1 AND queue = $1 AND simulated >= $2
+             AND NOT EXISTS ({PAUSES} AND (ends_at IS NULL OR $1 = '')) LIMIT 1"
         ));
-        Ok(query.bind(queue.to_owned()).fetch_optional(&self.read).await?.is_some())
+        Ok(query.bind(queue.to_owned()).bind(i64::from(only_simulated)).fetch_optional(&self.read).await?.is_some())
     }
 
     pub async fn steps(&self, feature: &str) -> Result<Vec<Step>> {
@@ -182,8 +195,4 @@ impl Store {
             .await?
             .try_get(0)?)
     }
-}
-
-fn lease_millis() -> i64 {
-    LEASE.as_millis() as i64
 }

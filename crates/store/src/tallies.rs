@@ -4,6 +4,7 @@ use nachtwerk_core::words;
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::steps::HELD;
 use crate::{Result, Store, Tx, flag, text};
 
 pub const DAY: i64 = 86_400_000;
@@ -36,20 +37,21 @@ impl Store {
     pub(crate) async fn tally(
         &self,
         tx: &mut Tx,
-        feature: &str,
+        (feature, simulated): (&str, bool),
         measure: Measure,
         [node, model]: [&str; 2],
         amount: i64,
     ) -> Result<()> {
         let query = self.sql(&format!(
             "INSERT INTO tallies (day, project, client, simulated, measure, node, model, amount)
-             SELECT {{now}} / {DAY}, project, client, simulated, $2, $3, $4, $5 FROM features WHERE id = $1
+             SELECT {{now}} / {DAY}, project, client, $6, $2, $3, $4, $5 FROM features WHERE id = $1
              ON CONFLICT (simulated, day, project, client, measure, node, model) DO UPDATE SET amount = tallies.amount + $5"
         ));
         [feature, measure.as_str(), node, model]
             .into_iter()
             .fold(query, |query, it| query.bind(text(it)))
             .bind(amount)
+            .bind(i64::from(simulated))
             .execute(&mut **tx)
             .await?;
         Ok(())
@@ -83,10 +85,10 @@ impl Store {
 
     /// Steps that run, steps that wait, and notices that are not sent yet.
     pub async fn load(&self) -> Result<[i64; 3]> {
-        let query = self.sql(
-            "SELECT (SELECT COUNT(*) FROM steps WHERE open = 1 AND worker IS NOT NULL AND due_at > {now}),
+        let query = self.sql(&format!(
+            "SELECT (SELECT COUNT(*) FROM steps WHERE {HELD}),
                  (SELECT COUNT(*) FROM steps WHERE open = 1), (SELECT COUNT(*) FROM outbox WHERE open = 1)",
-        );
+        ));
         let row = query.fetch_one(&self.read).await?;
         Ok([row.try_get(0)?, row.try_get::<i64, _>(1)? - row.try_get::<i64, _>(0)?, row.try_get(2)?])
     }

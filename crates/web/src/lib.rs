@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use axum::routing::get;
+use axum::serve::ListenerExt;
 use axum::{Router, middleware};
 use nachtwerk_engine::Factory;
 use tokio::net::TcpListener;
@@ -33,5 +34,7 @@ pub async fn serve(listener: TcpListener, factory: Arc<Factory>) -> io::Result<(
         .layer(middleware::from_fn_with_state(app.clone(), access::guard));
     // Their callers name this machine as they please, and learn nothing.
     let open = Router::new().nest("/api/v1/hooks", hooks::routes()).route("/healthz", get(api::health));
+    // Or an event would wait for the acknowledgement of the one before.
+    let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
     axum::serve(listener, guarded.with_state(app).merge(open.with_state(factory))).await
 }

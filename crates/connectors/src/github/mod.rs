@@ -18,6 +18,7 @@ use secrecy::{ExposeSecret, SecretString};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::sync::MutexGuard;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
@@ -200,9 +201,24 @@ impl GitHub {
         path: &str,
         body: &Value,
     ) -> Result<octocrab::Result<T>, Error> {
-        let (api, route, mut next) = (self.api().await?, self.route(path), self.next_write.lock().await);
+        self.write_in(self.turn().await, method, path, body).await
+    }
+
+    async fn turn(&self) -> MutexGuard<'_, Instant> {
+        let next = self.next_write.lock().await;
         tokio::time::sleep_until(*next).await;
-        *next = Instant::now() + PACE;
+        next
+    }
+
+    async fn write_in<T: DeserializeOwned>(
+        &self,
+        mut turn: MutexGuard<'_, Instant>,
+        method: &str,
+        path: &str,
+        body: &Value,
+    ) -> Result<octocrab::Result<T>, Error> {
+        let (api, route) = (self.api().await?, self.route(path));
+        *turn = Instant::now() + PACE;
         Ok(match method {
             "PUT" => api.put(route, Some(body)).await,
             "PATCH" => api.patch(route, Some(body)).await,

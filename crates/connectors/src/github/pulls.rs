@@ -89,11 +89,17 @@ impl PullRequest {
 
 impl GitHub {
     /// The address of the pull request for `new.head`, whether it was there or is new.
-    pub async fn open(&self, new: &NewPullRequest<'_>) -> Result<String, Error> {
+    ///
+    /// GitHub refuses a second one only while the first is open. So no waiting lies between looking and writing, and
+    /// `is_ours` has the last word, in case another worker has taken over.
+    pub async fn open(&self, new: &NewPullRequest<'_>, is_ours: impl Future<Output = bool>) -> Result<String, Error> {
+        let turn = self.turn().await;
         if let Some(found) = self.find(new).await? {
             return Ok(found);
+        } else if !is_ours.await {
+            return Err(Error::passing("the step may have passed to another worker"));
         }
-        match self.write::<PullRequest>("POST", "pulls", &json!(new)).await? {
+        match self.write_in::<PullRequest>(turn, "POST", "pulls", &json!(new)).await? {
             Ok(created) => Ok(created.html_url),
             Err(octocrab::Error::GitHub { source, .. }) if details(&source).contains("already exists") => {
                 self.find(new).await?.ok_or(Error::passing("GitHub has the pull request but does not list it yet"))

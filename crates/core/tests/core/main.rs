@@ -4,6 +4,7 @@ mod artifacts;
 mod generated;
 mod guards;
 mod includes;
+mod odds;
 mod proofs;
 mod routing;
 

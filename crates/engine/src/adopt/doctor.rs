@@ -84,7 +84,7 @@ pub async fn doctor(config: Config, only: Option<&str>, report: impl FnMut(Probe
     doctor.check("disk", housekeeping::check_space(&config, &site), |free| format!("{} GiB are free", free >> 30));
     let config = Arc::new(config);
     let database = async {
-        let factory = Factory::open(Config::load(config.home.clone())?).await?;
+        let factory = Factory::open(Config::load(config.home.clone(), config.switches.clone())?).await?;
         Ok::<_, Error>(factory.store.lift("doctor").await?)
     };
     doctor.check("database", database.await, |()| "it is up to date and takes writes".into());
@@ -109,7 +109,13 @@ pub async fn doctor(config: Config, only: Option<&str>, report: impl FnMut(Probe
                 doctor.models(&config, &project, &graph, &mut tried).await;
             }
         }
-        doctor.channels(&config, &project.channels).await;
+        if project.simulated {
+            doctor.check("simulation", project.prepare().await, |()| {
+                "all that follows is about its simulated twin".into()
+            });
+        } else {
+            doctor.channels(&config, &project.channels).await;
+        }
         match config.check_channels(Some(&project)) {
             Err(error) if project.channels.is_empty() => doctor.say("notifications", Health::Failed, error),
             _ if config.routes(Some(&project)).is_empty() => doctor.say(

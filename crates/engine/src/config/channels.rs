@@ -51,6 +51,16 @@ impl ChannelEntry {
         url.into_iter().chain(more)
     }
 
+    /// The simulators speak no mail and run no command, so those arrive as webhooks.
+    pub(crate) fn simulated(&self, simulators: &str) -> Channel {
+        let url = |path| format!("{simulators}/notices/{path}").into();
+        match self {
+            Self::Slack { .. } => Channel::Slack { url: url("slack") },
+            Self::Ntfy { .. } => Channel::Ntfy { url: url("topic"), token: None },
+            _ => Channel::Webhook { url: url("hook"), secret: None },
+        }
+    }
+
     /// `folder` is where a command starts.
     pub(crate) fn open(&self, name: &str, folder: &Path) -> Result<Channel> {
         let read = |secret: &Secret| secret.read(&format!("what the channel `{name}` needs"));
@@ -90,6 +100,7 @@ impl Config {
         project.map_or(&self.channels, |it| &it.channels).iter().try_for_each(|(name, entry)| {
             match name.contains(['/', '#']) {
                 true => Err(Error::Input(format!("`{name}` cannot name a channel; leave out `/` and `#`"))),
+                false if project.is_some_and(|it| it.simulated) => Ok(()),
                 false => entry.open(name, &self.home.config).map(drop),
             }
         })

@@ -116,6 +116,15 @@ impl Project {
         named.filter(|named| named.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name)))
     }
 
+    pub(super) fn swap_github(&mut self, api: String) {
+        if let Some(repository) = self.github_repository() {
+            let token = Some(Secret::made_up("simulated-token"));
+            let real = std::mem::take(&mut self.github);
+            let (repository, api, client) = (Some(repository), Some(api), Mutex::default());
+            self.github = GitHubEntry { repository, api, token, app: None, webhook_secret: None, client, ..real };
+        }
+    }
+
     pub(crate) fn is_on_github(&self) -> bool {
         self.github_repository().is_some()
     }

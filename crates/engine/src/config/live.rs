@@ -49,15 +49,15 @@ impl Live {
     }
 
     pub fn reload(&self) {
-        let home = self.config().home.clone();
-        let load = || Config::load(home.clone()).and_then(|config| config.check().map(|()| config));
+        let (home, switches) = (self.config().home.clone(), self.config().switches.clone());
+        let load = || Config::load(home.clone(), switches).and_then(|config| config.check().map(|()| config));
         self.config.lock().expect("no holder panics").refresh(&home.file(), load);
     }
 
     /// A project whose file is gone is gone.
     pub fn project(&self, name: &str) -> Result<Arc<Project>> {
         let (config, mut projects) = (self.config(), self.projects.lock().expect("no holder panics"));
-        let path = config.home.project_file(name);
+        let path = config.home.project_file(nachtwerk_core::text::unmarked(name));
         if let Some(loaded) = projects.get_mut(name).filter(|_| path.exists()) {
             return Ok(loaded.refresh(&path, || config.project(Some(name))));
         }

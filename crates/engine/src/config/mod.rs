@@ -9,6 +9,7 @@ mod github;
 mod live;
 mod models;
 mod project;
+mod simulation;
 mod surroundings;
 mod triggers;
 mod values;
@@ -22,17 +23,18 @@ use std::time::Duration;
 use nachtwerk_agents::Acp;
 use nachtwerk_core::budget::Price;
 use nachtwerk_core::graph::{Program, Staff};
-use nachtwerk_core::text::suggest;
+use nachtwerk_core::text::{SIMULATED, suggest, unmarked};
 use nachtwerk_formats::takt::Takt;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use channels::{Channels, Fallback, Questions};
+pub use channels::{ChannelEntry, Channels, Fallback, Questions};
 pub use equipment::{Hooks, ServerEntry};
 pub(crate) use fitness::role_of;
 pub(crate) use live::Live;
 pub use models::Provider;
 pub use project::Project;
+pub use simulation::{Simulation, Switches};
 pub use triggers::On;
 pub use values::{Dollars, Pattern, Secret, Size, Time, Words};
 
@@ -88,7 +90,14 @@ pub struct Config {
     pub home: Home,
     /// A Postgres address. Without it, SQLite in the state folder.
     pub database: Option<Secret>,
+    #[serde(skip)]
+    pub switches: Switches,
+    pub simulation: Simulation,
+    /// Steps at once, on all daemons together.
     pub concurrency: Option<NonZeroUsize>,
+    /// The same on this one.
+    slots: Option<NonZeroUsize>,
+    lease: Option<Time>,
     /// The pause after a first fault of the surroundings.
     pub backoff: Option<Time>,
     pub listen: Option<SocketAddr>,
@@ -129,6 +138,11 @@ pub(crate) fn resolve(folder: &Path, path: impl AsRef<Path>) -> PathBuf {
     in_home.map_or_else(|| folder.join(&path), |(rest, home)| home.join(rest))
 }
 
+/// A TOML file. A mistake is reported at its line.
+pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    parse(path, &text_file::read(path)?)
+}
+
 fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
     let plain = |message: &str| {
         ["usize", "u64", "u16"]
@@ -140,9 +154,9 @@ fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
 
 impl Config {
     /// The file is optional, since every key has a default.
-    pub fn load(home: Home) -> Result<Self> {
+    pub fn load(home: Home, switches: Switches) -> Result<Self> {
         let path = home.file();
-        let config: Self = if path.exists() { parse(&path, &text_file::read(&path)?)? } else { Self::default() };
+        let config: Self = if path.exists() { read(&path)? } else { Self::default() };
         let is_valid = |price: &Price| {
             [Some(price.input), Some(price.output), price.cache_read, price.cache_write]
                 .iter()
@@ -165,7 +179,18 @@ impl Config {
                 )));
             }
         }
-        Ok(Self { home, ..config })
+        if !(2..=600).contains(&config.lease().as_secs()) {
+            return Err(Error::Input(format!("{}: `lease` must be from 2 seconds to 10 minutes", path.display())));
+        }
+        Ok(Self { home, switches, ..config })
+    }
+
+    pub(crate) fn slots(&self) -> usize {
+        self.slots.or(self.concurrency).map_or(2, usize::from)
+    }
+
+    pub(crate) fn lease(&self) -> Duration {
+        self.lease.map_or(Duration::from_mins(1), |time| time.0)
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -188,7 +213,7 @@ impl Config {
         {
             return Err(Error::Input("`url` must be such as \"https://factory.example\", without a path".into()));
         }
-        self.digest().and(self.check_channels(None))
+        self.digest().and_then(|_| if self.switches.all { Ok(()) } else { self.check_channels(None) })
     }
 
     pub(crate) fn digest(&self) -> Result<Option<Takt>> {
@@ -210,8 +235,12 @@ impl Config {
         names
     }
 
-    /// The project of this name, or without a name the only one.
+    /// The project of this name, or without a name the only one. A name with the prefix of simulation gives its twin.
     pub fn project(&self, name: Option<&str>) -> Result<Project> {
+        if let Some(name) = name.filter(|name| name.starts_with(SIMULATED) && self.home.project_file(name).exists()) {
+            return Err(Error::Input(format!("`{SIMULATED}` is reserved for simulation; rename the project `{name}`")));
+        }
+        let (is_twin, name) = (name.is_some_and(|name| name.starts_with(SIMULATED)), name.map(unmarked));
         let (folder, names) = (self.home.config.join("projects"), self.project_names());
         let name = match (name, &names[..]) {
             (None, [only]) => only,
@@ -229,6 +258,6 @@ impl Config {
                 return Err(Error::Input(format!("there is no project `{name}` in {}; {fix}", folder.display())));
             }
         };
-        Project::load(&folder.join(format!("{name}.toml")), name)
+        self.swap(Project::load(&self.home.project_file(name), name)?, is_twin)
     }
 }

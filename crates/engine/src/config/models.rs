@@ -77,6 +77,7 @@ impl Config {
             |roles: &std::collections::BTreeMap<String, Staff>| roles.get(role).is_some_and(|it| it.model.is_some());
         let is_small =
             role == Staff::JUDGE && own.model.is_none() && !is_named(&project.roles) && !is_named(&self.roles);
+        let simulator = self.simulated_provider(project)?;
         let find = |(program, choice): (Program, Option<String>)| {
             let spoken = Driver::api(&program);
             let usual = USUAL
@@ -84,11 +85,15 @@ impl Config {
                 .find(|usual| Api::parse(usual.0) == spoken)
                 .map(|usual| format!("{}/{}", usual.0, usual.3));
             let choice = choice.or(usual);
-            let (provider, mut name) = self.split(choice.as_ref())?;
+            let (provider, mut name) = match self.split(choice.as_ref()) {
+                // A rehearsal needs no key from which to tell the provider.
+                Err(_) if simulator.is_some() && choice.is_none() => (USUAL[0].0, USUAL[0].3),
+                split => split?,
+            };
             if is_small && USUAL.iter().any(|usual| usual.0 == provider) && program != Program::Codex {
                 name = SMALL.iter().find(|small| name.starts_with(small.0)).map_or(name, |small| small.1);
             }
-            let model = self.model(provider, name, spoken)?;
+            let model = self.model(provider, name, spoken, simulator.as_deref())?;
             if let Some(spoken) = spoken.filter(|spoken| *spoken != model.api) {
                 return Err(Error::Input(format!(
                     "`{program}` speaks only the `{spoken}` API, and `{name}` is not served by it; choose another model or agent for the role `{role}` or its fallback"
@@ -102,10 +107,13 @@ impl Config {
 
     /// `spoken` is the API of a vendor's own program. A provider whose API is not known is taken to have it, and only
     /// such a program uses a subscription.
-    fn model(&self, provider: &str, name: &str, spoken: Option<Api>) -> Result<Model> {
+    fn model(&self, provider: &str, name: &str, spoken: Option<Api>, simulator: Option<&str>) -> Result<Model> {
         let Provider { mut api, mut url, mut key, mut subscription, context } =
             self.providers.get(provider).cloned().unwrap_or_default();
-        if let Some((_, prefix, address, _)) = USUAL.iter().find(|usual| usual.0 == provider) {
+        if let Some(simulator) = simulator {
+            (url, key, subscription) = (Some(simulator.into()), Some(Secret::made_up("simulated-key")), None);
+            api = api.or(Api::parse(provider));
+        } else if let Some((_, prefix, address, _)) = USUAL.iter().find(|usual| usual.0 == provider) {
             url = url.or(variable(prefix, "BASE_URL"));
             let (has_key, is_elsewhere) = (
                 variable(prefix, "API_KEY").is_some(),
@@ -138,6 +146,7 @@ impl Config {
             })?,
             key: token.map(Into::into).or(secret),
             subscription: subscription.is_some(),
+            simulated: simulator.is_some(),
             account_id: account_id.flatten(),
             price: self.prices.get(&format!("{provider}/{name}")).or(self.prices.get(name)).copied(),
             context: context.map_or(if api == Api::OpenAiCompatible { 128_000 } else { 200_000 }, usize::from),

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use super::github::GitHubEntry;
+use super::simulation::Original;
 use super::surroundings::{Deployment, ServiceEntry};
 use super::triggers::Trigger;
 use super::{Channels, Dollars, Hooks, Pattern, Questions, Secret, ServerEntry, Size, Time, Words};
@@ -104,8 +105,11 @@ pub struct Project {
     /// Which of the factory's channels hear of it. Without this, all.
     pub notify: Option<Words>,
     pub questions: Questions,
-    /// Marks every row of its features as simulated.
     pub simulated: bool,
+    /// For each variable that holds the address of a service, the command that simulates it.
+    pub counterparts: BTreeMap<String, String>,
+    #[serde(skip)]
+    pub original: Option<Original>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -139,9 +143,12 @@ pub struct Step {
 }
 
 impl Project {
-    pub(super) fn load(path: &Path, name: &str) -> Result<Self> {
-        let text = text_file::read(path)?;
-        let project = Self { name: name.to_owned(), location: path.with_file_name(""), ..super::parse(path, &text)? };
+    pub(crate) fn load(path: &Path, name: &str) -> Result<Self> {
+        Self::parse(path, &text_file::read(path)?, name)
+    }
+
+    pub(crate) fn parse(path: &Path, text: &str, name: &str) -> Result<Self> {
+        let project = Self { name: name.to_owned(), location: path.with_file_name(""), ..super::parse(path, text)? };
         let wrong = |message: &str| Err(Error::Input(format!("{}: {message}", path.display())));
         if slug(name) != name.replace('_', "-").to_lowercase() {
             return wrong(
@@ -154,6 +161,11 @@ impl Project {
         let patterns = globs(project.specs.iter().map(String::as_str));
         if let Err(why) = project.commands().and(patterns).and(project.check_surroundings()) {
             return wrong(&why);
+        }
+        let is_variable =
+            |name: &&String| name.bytes().all(|it| it.is_ascii_uppercase() || it.is_ascii_digit() || it == b'_');
+        if let Some(name) = project.counterparts.keys().find(|name| !is_variable(name)) {
+            return wrong(&format!("`{name}` under `[counterparts]` must name a variable, such as PAYMENTS_URL"));
         }
         if project.specs.is_empty() && !project.ready.is_empty() {
             return wrong("`ready` needs `specs`, which says where to look");
@@ -172,7 +184,7 @@ impl Project {
         }
         project.takt().map_err(|error| {
             let key = if matches!(error, takt::Error::Zone(_)) { &project.timezone } else { &project.takt };
-            Error::at(path, &text, key.as_ref().map_or(0..0, Spanned::span), error)
+            Error::at(path, text, key.as_ref().map_or(0..0, Spanned::span), error)
         })?;
         project.check_github().and(project.check_triggers()).map_or_else(|why| wrong(&why), |()| Ok(project))
     }

@@ -61,7 +61,7 @@ impl Audience {
     }
 
     fn notice(&self, channel: String, message: Message) -> Notice {
-        Notice { body: self.guard.redact_all(json!(message)).to_string(), id: message.id, channel, attempts: 0 }
+        Notice { body: self.guard.redact_all(json!(message)).to_string(), id: message.id, channel, ..Notice::default() }
     }
 }
 

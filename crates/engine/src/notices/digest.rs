@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use nachtwerk_connectors::channel::Message;
 use nachtwerk_core::run::Status;
-use nachtwerk_core::text::line;
-use nachtwerk_store::Filter;
+use nachtwerk_core::text::{SIMULATED, line, unmarked};
+use nachtwerk_store::{CostRow, Filter};
 
 use super::compose::is_projects;
 use crate::costs::total;
@@ -19,13 +19,14 @@ impl Factory {
     /// Posts the digest if its time has come. Times that were missed collapse into one.
     pub(super) async fn post_digest(&self, now: i64) -> Result<()> {
         let Some(takt) = self.config().digest()? else { return Ok(()) };
-        let since = self.store.since("digest").await?;
+        let mark = if self.only_simulates() { "digest:sim_" } else { "digest" };
+        let since = self.store.since(mark).await?;
         let Some(tick) = takt.next(timestamp(since)).filter(|tick| *tick <= timestamp(now)) else { return Ok(()) };
         let config = self.config();
         let mut routes = BTreeMap::<_, HashSet<_>>::new();
-        for name in config.project_names() {
+        for name in self.project_names() {
             for route in config.routes(self.project(&name).ok().as_deref()) {
-                routes.entry(route).or_default().insert(name.clone());
+                routes.entry((route, name.starts_with(SIMULATED))).or_default().insert(name.clone());
             }
         }
         let mut features = self.store.features(Filter::All).await?;
@@ -33,26 +34,31 @@ impl Factory {
         let moved: HashSet<_> =
             features.iter().filter(|it| it.updated_at >= since && !it.held).map(|it| it.project.clone()).collect();
         let (summaries, costs) = (self.summaries(features).await?, self.store.costs(None, false, since..now).await?);
-        for (route, projects) in routes {
+        for ((route, is_simulated), projects) in routes {
             let own: Vec<_> = summaries.iter().filter(|it| projects.contains(&it.project)).collect();
             let mut message = digest(&own, moved.is_disjoint(&projects), is_projects(&route));
             (message.id, message.text) = (
-                format!("digest-{}", tick.as_second()),
+                format!("{}digest-{}", if is_simulated { SIMULATED } else { "" }, tick.as_second()),
                 format!("Since {}.\n{}", local(timestamp(since)), message.text),
             );
+            if is_simulated {
+                message.subject.insert_str(0, "[simulated] ");
+            }
             let sum = |(name, simulated, subscription)| {
-                let fits = |it: &&nachtwerk_store::CostRow| {
-                    it.simulated == simulated && (simulated || it.subscription == subscription)
+                let fits = |it: &&CostRow| it.simulated == simulated && (simulated || it.subscription == subscription);
+                // What a real model cost a rehearsal is real.
+                let is_theirs = |row: &&CostRow| {
+                    projects.contains(&row.project) || (!row.simulated && projects.contains(unmarked(&row.project)))
                 };
-                let sum = total(costs.iter().filter(fits).filter(|row| projects.contains(&row.project)));
+                let sum = total(costs.iter().filter(fits).filter(is_theirs));
                 (sum.calls > 0 || name == "Cost").then(|| format!("\n{name}: {sum}"))
             };
             let kinds = [("Cost", false, false), ("On subscriptions", false, true), ("Simulated", true, false)];
             let project = route.split_once('/').and_then(|(project, _)| self.project(project).ok());
             let notices = self.audience(project).tell(&message, &kinds.into_iter().filter_map(sum).collect::<String>());
-            self.post(notices.into_iter().filter(|notice| notice.channel == route), false).await?;
+            self.post(notices.into_iter().filter(|notice| notice.channel == route), is_simulated).await?;
         }
-        Ok(self.store.set_mark("digest", &now).await?)
+        Ok(self.store.set_mark(mark, &now).await?)
     }
 }
 
@@ -76,7 +82,7 @@ fn digest(features: &[&Summary], nothing_ran: bool, is_clients: bool) -> Message
             .or(it.pull_request.clone())
             .or(it.branch.clone())
             .unwrap_or(it.status.to_string());
-        format!("- {}{}: {}\n", it.id, if it.simulated { " [simulated]" } else { "" }, line(&more, 160))
+        format!("- {}: {}\n", it.id, line(&more, 160))
     };
     let groups: [(&str, &[Status]); 5] = [
         ("Needs you", &[Escalated, Waiting]),
@@ -93,9 +99,8 @@ fn digest(features: &[&Summary], nothing_ran: bool, is_clients: bool) -> Message
     let mut counts = Vec::new();
     for (heading, statuses) in groups {
         let members: Vec<_> = features.iter().filter(|it| statuses.contains(&it.status)).collect();
-        let real = members.iter().filter(|it| !it.simulated).count();
-        counts.extend((real > 0).then(|| format!("{} {real}", heading.to_lowercase())));
         if !members.is_empty() {
+            counts.push(format!("{} {}", heading.to_lowercase(), members.len()));
             text += &format!("\n{heading}:\n{}", members.iter().take(MAX_LINES).map(entry).collect::<String>());
             text.extend((members.len() > MAX_LINES).then(|| format!("- and {} more\n", members.len() - MAX_LINES)));
         }

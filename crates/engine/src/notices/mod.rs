@@ -18,6 +18,8 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use compose::{about, id_of};
 pub(crate) use watch::Watch;
 
+use crate::config::ChannelEntry;
+use crate::crash::Point;
 use crate::troubles::Troubles;
 use crate::worker::POLL;
 use crate::{Error, Factory, Result};
@@ -34,8 +36,11 @@ impl Factory {
         loop {
             let is_last = stop.is_cancelled();
             // Sends share this task and may hold the database's one connection, so they must go on meanwhile.
-            let claim =
-                async { troubles.note("notices", self.store.claim_notice().await.map_err(Error::from)).flatten() };
+            let claim = async {
+                troubles
+                    .note("notices", self.store.claim_notice(self.only_simulates()).await.map_err(Error::from))
+                    .flatten()
+            };
             let mut settled = false;
             let claimed = tokio::select! {
                 claimed = claim => claimed,
@@ -57,6 +62,7 @@ impl Factory {
 
     async fn attempt(&self, notice: Notice, backoff: Duration) {
         let Notice { id, channel, attempts, .. } = &notice;
+        Point::Sending.pass();
         let again = match self.send(&notice).await {
             Ok(()) => None,
             Err(error) if matches!(error, Error::Service(Failure::Lasting(_))) || *attempts >= MAX_ATTEMPTS => {
@@ -70,6 +76,7 @@ impl Factory {
                 Some(pause)
             }
         };
+        Point::Sent.pass();
         if let Err(error) = self.store.settle_notice(&notice, again).await {
             tracing::error!("the notice {id} may be sent twice: {error}");
         }
@@ -90,20 +97,21 @@ impl Factory {
                 })
             }
             None => {
-                let channel =
-                    self.channel(&notice.channel)?.ok_or_else(|| lasting("that channel is no longer configured"))?;
+                let channel = self.channel(notice)?.ok_or_else(|| lasting("that channel is no longer configured"))?;
                 Ok(channel.send(&message).await?)
             }
         }
     }
 
-    pub(crate) fn channel(&self, route: &str) -> Result<Option<Channel>> {
+    fn channel(&self, Notice { channel: route, simulated, .. }: &Notice) -> Result<Option<Channel>> {
         let config = self.config();
+        let open = |entry: &ChannelEntry| match simulated {
+            true => Ok(entry.simulated(&config.simulators()?)),
+            false => entry.open(route, &config.home.config),
+        };
         match route.split_once('/') {
-            Some((project, name)) => {
-                self.project(project)?.channels.get(name).map(|it| it.open(route, &config.home.config))
-            }
-            None => config.channels.get(route).map(|it| it.open(route, &config.home.config)),
+            Some((project, name)) => self.project(project)?.channels.get(name).map(open),
+            None => config.channels.get(route).map(open),
         }
         .transpose()
     }

@@ -43,14 +43,15 @@ impl Watch {
         }
         self.looked = Some(Instant::now());
         let (now, mut features) = (factory.store.now().await?, factory.store.features(Filter::UnderWay("")).await?);
-        features.retain(|feature| feature.queue.is_empty());
+        let simulates = factory.only_simulates();
+        features.retain(|feature| feature.queue.is_empty() && feature.simulated >= simulates);
         for feature in &features {
             factory.press(feature, now).await?;
         }
         factory.post_digest(now).await?;
 
         let mut work = factory.summaries(features).await?;
-        work.retain(|it| it.is_due && !it.paused);
+        work.retain(|it| it.is_due && !it.paused && it.simulated == simulates);
         let progress = factory.store.last_change().await?;
         self.standstill = self
             .standstill
@@ -61,7 +62,9 @@ impl Watch {
             let pauses = factory.store.pauses().await?;
             let causes =
                 pauses.iter().filter(|it| !it.scope.starts_with("window:")).map(|it| line(&it.cause, 300) + "\n");
-            factory.post(factory.audience(None).tell(&alarm(&work, progress, causes.collect()), ""), false).await?;
+            let mut alarm = alarm(&work, progress, causes.collect());
+            alarm.id.insert_str(0, if simulates { nachtwerk_core::text::SIMULATED } else { "" });
+            factory.post(factory.audience(None).tell(&alarm, ""), simulates).await?;
         }
         Ok(())
     }

@@ -9,8 +9,9 @@ mod inspect;
 use std::sync::Arc;
 
 use nachtwerk_core::run::{Event, Illegal, Status};
-use nachtwerk_core::text::line;
+use nachtwerk_core::text::{line, unmarked};
 use nachtwerk_store::{Deed, Feature, Filter, Page};
+use nachtwerk_workspace::At;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -214,13 +215,15 @@ impl Operator {
             self.client.is_none()
                 || self.factory.project(name).is_ok_and(|it| self.covers(it.client.as_deref().unwrap_or_default()))
         };
-        self.factory.config().project_names().into_iter().filter(is_theirs).collect()
+        self.factory.project_names().into_iter().filter(is_theirs).collect()
     }
 
     fn project(&self, name: Option<&str>) -> Result<Arc<crate::config::Project>> {
         match (name, &self.projects()[..]) {
             (None, [only]) => self.factory.project(only),
-            (Some(name), all) if all.iter().any(|known| known == name) => self.factory.project(name),
+            (Some(name), all) if all.iter().any(|known| unmarked(known) == unmarked(name)) => {
+                self.factory.project(name)
+            }
             _ if self.client.is_none() => self.factory.config().project(name).map(Arc::new),
             (_, all) => Err(Error::Input(format!("name one of these projects: {}", all.join(", ")))),
         }
@@ -294,14 +297,16 @@ impl Operator {
             }
             _ => None,
         };
-        self.factory.store.set_paused(&project.map_or(Scope::All, |name| Scope::Project(name.into())), paused).await?;
+        let scope = project.map_or(Scope::All, |name| Scope::Project(self.factory.name_of(name)));
+        self.factory.store.set_paused(&scope, paused).await?;
         self.log(if paused { "pause" } else { "resume" }, project.unwrap_or("all"), &client.unwrap_or_default())
             .await?;
         self.pauses().await
     }
 
     pub async fn pauses(&self) -> Result<Vec<String>> {
-        let (mut all, own) = (self.factory.pauses().await?, self.projects());
+        let (mut all, own) =
+            (self.factory.pauses().await?, self.client.as_ref().map(|_| self.projects()).unwrap_or_default());
         all.retain(|scope| {
             self.client.is_none() || scope == "all" || own.iter().any(|name| *scope == format!("project:{name}"))
         });
@@ -326,7 +331,7 @@ impl Operator {
         let mut order = Order::on(&self.factory.config(), project.clone(), None, String::new())?
             .with_text(&nachtwerk_formats::spec::name(name.as_ref()), &spec)?;
         (order.base, order.priority, order.dependencies) =
-            (project.remote().head().await?.0, priority.map(in_range).transpose()?, after);
+            (project.head().await?, priority.map(in_range).transpose()?, after);
         self.summary(&self.submit_orders(&[order], now).await?[0].0).await
     }
 
@@ -353,7 +358,7 @@ impl Operator {
         };
         let (before, limit) =
             (after.as_deref().map(parse).transpose()?, usize::from(limit.unwrap_or(50).clamp(1, MAX_PAGE)));
-        let project = project.filter(|name| !name.is_empty());
+        let project = project.filter(|name| !name.is_empty()).map(|name| self.factory.name_of(&name));
         let page = Page {
             project: project.clone().unwrap_or_default(),
             client: self.own_client().into(),
@@ -373,6 +378,8 @@ impl Operator {
 
     /// All that is under way or has an open pull request, and the latest of the rest; with `all`, every feature.
     pub async fn status(&self, project: Option<&str>, all: bool) -> Result<Vec<Summary>> {
+        let project = project.map(|name| self.factory.name_of(name));
+        let project = project.as_deref();
         let filter = if all {
             project.map_or(Filter::All, Filter::Project)
         } else {
@@ -407,6 +414,16 @@ impl Operator {
             steps: detail.steps.into_iter().map(|step| self.veil_step(step)).collect(),
             ..detail
         })
+    }
+
+    /// Removes all that was simulated, and returns the number of features.
+    pub async fn purge(&self) -> Result<u64> {
+        self.allow_action()?;
+        let (features, folder) = (self.factory.store.purge().await?, self.factory.config().simulation_folder());
+        if folder.exists() {
+            std::fs::remove_dir_all(&folder).at(folder)?;
+        }
+        self.log("purge simulation", "", "").await.map(|()| features)
     }
 
     pub async fn costs(&self, mut selection: Selection) -> Result<Costs> {

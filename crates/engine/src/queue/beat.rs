@@ -1,6 +1,6 @@
 //! A daemon's beat. Each project is tended apart from the others, so a remote that hangs holds up only its own.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -54,11 +54,13 @@ impl Beat {
     pub async fn strike(&mut self, worker: &Arc<Worker>) {
         while self.tasks.try_join_next().is_some() {}
         let store = &worker.factory.store;
-        let state =
-            async { Ok((store.now().await?, store.held_projects().await?.into_iter().collect::<HashMap<_, _>>())) };
-        let Some((now, held)) = self.troubles.note("the takt", state.await) else { return };
-        let mut names = worker.factory.config().project_names();
-        names.extend(held.keys().filter(|name| !names.contains(name)).cloned().collect::<Vec<_>>());
+        let state = async {
+            let held: HashMap<_, _> = store.held_projects().await?.into_iter().collect();
+            Ok((store.now().await?, held, store.simulated_projects().await?))
+        };
+        let Some((now, held, twins)) = self.troubles.note("the takt", state.await) else { return };
+        let others = held.keys().chain(&twins).map(|name| worker.factory.name_of(name));
+        let names: BTreeSet<_> = others.chain(worker.factory.project_names()).collect();
         for name in names {
             let Ok(mut tending) = self.projects.entry(name.clone()).or_default().clone().try_lock_owned() else {
                 continue;
@@ -118,6 +120,7 @@ impl Tending {
             self.polled = Some(Instant::now());
             let _turn = LOOKS.acquire().await;
             let look = async {
+                project.prepare().await?;
                 let looks = is_tick || factory.store.is_active(&project.name).await?;
                 if looks {
                     factory.look(project, &worker.site, self.scanned.unwrap_or(now), None).await
@@ -148,7 +151,7 @@ impl Factory {
     pub(crate) async fn queue_of(&self, project: &str) -> Result<Vec<Feature>> {
         let mut features = self.store.features(Filter::Current(project)).await?;
         let needed = features.iter().filter(|it| it.held).flat_map(|it| it.place.dependencies.clone());
-        for name in needed.collect::<std::collections::BTreeSet<_>>() {
+        for name in needed.collect::<BTreeSet<_>>() {
             let (own, key) = (order::feature_id(project, &order::name_of(&name)), Spec::key(&name));
             features.extend(
                 self.store

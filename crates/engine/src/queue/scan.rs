@@ -125,6 +125,7 @@ impl Factory {
                 project.name
             )));
         }
+        project.prepare().await?;
         let site = Site::open(&self.config().home.cache)?;
         self.look(&project, &site, self.store.now().await?, Some(queues_offered)).await?;
         Ok(self.last_scan(&project.name).await?.map(|scan| scan.specs).unwrap_or_default())

@@ -52,7 +52,7 @@ impl Factory {
     pub(crate) async fn fire(&self, project: &Arc<Project>, firing: Firing<'_>) -> Result<String> {
         let Firing { trigger, key, text, file, thread, head } = firing;
         let (id, config, remote) = (Firing::id(project, trigger, &key), self.config(), project.remote());
-        let mut order = Order::on(&config, project.clone(), Some(project.graph_of(trigger)), remote.head().await?.0)?;
+        let mut order = Order::on(&config, project.clone(), Some(project.graph_of(trigger)), project.head().await?)?;
         let own = project.triggers.get(trigger).and_then(|it| it.note.as_deref()).unwrap_or_default();
         let text = format!("{own}\n\n{text}");
         if let Some(file) = file {

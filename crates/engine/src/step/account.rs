@@ -14,6 +14,7 @@ use secrecy::ExposeSecret;
 
 use super::Step;
 use crate::costs::night_and_month;
+use crate::crash::Point;
 use crate::views::{local, timestamp};
 
 /// A database that is away for a moment should not cost a conversation.
@@ -119,16 +120,25 @@ impl Account {
     }
 
     pub async fn book(&self, step: &Step, usage: Option<Usage>, wanted: Amount) -> Result<Room, Halt> {
-        let Model { name, subscription, price, .. } = &self.model;
+        let Model { name, subscription, simulated, price, .. } = &self.model;
         let caps: Vec<_> = Self::caps(step)?.into_iter().map(|(cap, _)| cap).collect();
         let call = usage.map(|usage| Call {
             usage,
             cost: price.map(|price| price.of(&usage)),
             counted: self.model.counted(usage),
         });
-        let booking =
-            Booking { node: &step.task.node, model: name, subscription: *subscription, call, wanted, caps: &caps };
+        let booking = Booking {
+            id: fastrand::i64(1..),
+            node: &step.task.node,
+            model: name,
+            subscription: *subscription,
+            simulated: *simulated,
+            call,
+            wanted,
+            caps: &caps,
+        };
         let Standing { reserved, used } = patiently(|| step.factory.store.book(&step.lease, &booking)).await?;
+        Point::Booked.pass();
         Ok(Room { reserved, left: caps.iter().zip(used).map(|(cap, used)| cap.allowed - used).collect() })
     }
 
@@ -156,7 +166,7 @@ impl Account {
             }));
         };
         let cause = format!("The {name} is at its cap until {}: it has used {what}", local(end));
-        let scope = format!("cap:{name}{}", if step.feature.simulated { " (simulated)" } else { "" });
+        let scope = format!("cap:{name}{}", if self.model.simulated { " (simulated)" } else { "" });
         let pause = Pause { scope, cause, ends_at: Some(end.as_millisecond()), asked_by: None };
         patiently(|| step.factory.store.pause(&pause)).await?;
         Ok(Halt::Paused { cause: pause.cause, pause: Some(pause.scope) })

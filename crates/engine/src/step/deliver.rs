@@ -9,6 +9,7 @@ use nachtwerk_store::{Delivery, Feature};
 
 use super::{Made, Step};
 use crate::acceptance::Acceptance;
+use crate::crash::Point;
 use crate::{Error, order};
 
 pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
@@ -25,12 +26,16 @@ pub(super) async fn run(step: &Step) -> Result<Made, Halt> {
             return Err(Halt::fault("the pull request has been closed, so nothing is pushed"));
         }
     }
+    // The remote knows of no lease. A worker that was frozen until now must find out first.
+    step.factory.store.check(&step.lease).await.map_err(Halt::fault)?;
     step.workspace.push(&step.commit, &branch, head).await?;
+    Point::Pushed.pass();
     let mut delivery =
         Delivery { commit: Some(step.commit.clone()), branch: Some(branch.clone()), ..Delivery::default() };
     let mut log = format!("Pushed {} to {branch}.\n", step.commit);
     if let Some(github) = github {
         let url = step.factory.within_rate_limit(&step.project, describe(step, &github, &branch, report)).await;
+        Point::Opened.pass();
         let url = url.map_err(|error| match error {
             Error::Service(Failure::Lasting(cause)) => {
                 Halt::environment(format!("{branch} is pushed, but its pull request is not written. {cause}"))
@@ -76,5 +81,5 @@ async fn describe(step: &Step, github: &GitHub, branch: &str, report: TestReport
         body: &body,
         commit: &step.commit,
     };
-    Ok(github.open(&new).await?)
+    Ok(github.open(&new, async { step.factory.store.check(&step.lease).await.is_ok() }).await?)
 }

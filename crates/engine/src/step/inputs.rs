@@ -1,7 +1,7 @@
 //! A step's inputs, as files and as an agent's first message. Both hold what its node takes and nothing more.
 
 use nachtwerk_core::artifact::{Architecture, BuildResult, Criterion, Holdout, Spec, Type};
-use nachtwerk_core::text::{clip, fenced, line};
+use nachtwerk_core::text::{clip, fenced, line, unmarked};
 use nachtwerk_workspace::Scratch;
 use nachtwerk_workspace::sandbox::IN;
 use serde_json::{Value, json};
@@ -93,7 +93,7 @@ impl Step {
     /// What stays the same between a feature's steps comes first, so that a provider can cache it.
     pub(super) fn message(&self, inputs: &Inputs) -> String {
         let project = &self.project;
-        let mut message = format!("# Project {}\n", project.name);
+        let mut message = format!("# Project {}\n", project.plain_name());
         let checks: Vec<_> = self.commands.checks.iter().map(|check| check.run.clone()).collect();
         let services: Vec<_> = self.environment.services.iter().map(|it| format!("{}: {}", it.name, it.run)).collect();
         let facts = [
@@ -125,7 +125,9 @@ impl Step {
         }
         message += &format!(
             "\n# This step\n\nFeature {}, node {}, round {}.\n",
-            self.feature.id, self.task.node, self.task.round
+            unmarked(&self.feature.id),
+            self.task.node,
+            self.task.round
         );
         if self.node().is_builder() && self.commit != self.workspace.base() {
             message += "The project's folder holds earlier work on this feature; `git diff base` shows it.\n";

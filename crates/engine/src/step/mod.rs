@@ -26,7 +26,7 @@ use nachtwerk_core::budget::Limits;
 use nachtwerk_core::graph::{Graph, Kind, Node, NodeId, Outcome};
 use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::{Finish, Halt, StepEnd, Stop, Task};
-use nachtwerk_core::text::{clip, line};
+use nachtwerk_core::text::{clip, line, unmarked};
 use nachtwerk_store::{Delivery, Feature, Lease, Notice};
 use nachtwerk_verify::{Claim, Commands, Memory, Verifier};
 use nachtwerk_workspace::{Commit, Environment, Mirror, Remote, Workspace};
@@ -81,20 +81,19 @@ impl Made {
     /// `outcome` is the kind's own, if it has one; an artifact's verdict comes after it.
     fn new(outcome: Option<Outcome>, mut summary: String, artifacts: Vec<(Type, Valid)>, log: String) -> Self {
         let mut finish = Finish { outcomes: outcome.into_iter().collect(), ..Finish::default() };
-        let mut blobs = Vec::new();
+        let (mut blobs, mut note) = (Vec::new(), None::<String>);
         for (ty, valid) in artifacts {
             finish.outcomes.extend(valid.outcome.filter(|_| outcome != Some(Outcome::Failed)));
             finish.artifacts.insert(ty.clone(), valid.blob.digest.clone());
-            // An approval shows what it takes by this.
-            let note = (summary.is_empty() && ty == Type::Note)
-                .then(|| serde_json::from_slice::<String>(&valid.blob.bytes).ok());
-            summary += &note.flatten().unwrap_or(valid.summary);
+            summary += &valid.summary;
+            note = note.or((ty == Type::Note).then(|| serde_json::from_slice(&valid.blob.bytes).ok()).flatten());
             blobs.push(valid.blob);
         }
         if finish.outcomes.is_empty() {
             finish.outcomes.push(Outcome::Done);
         }
-        finish.summary = clip(&summary, 2000);
+        // An approval shows what it takes by this.
+        finish.summary = clip(&note.filter(|_| summary.is_empty()).unwrap_or(summary), 2000);
         Self {
             result: Ok(finish),
             blobs,
@@ -225,7 +224,7 @@ impl Step {
         format!(
             "{}\n\nFeature {}, node {node}, round {round}.\n",
             line(&self.guard.redact(&self.feature.title), 100),
-            self.feature.id
+            unmarked(&self.feature.id)
         )
     }
 

@@ -7,16 +7,18 @@ mod api;
 mod shapes;
 mod transport;
 
+use std::collections::HashMap;
 use std::io;
 use std::path::PathBuf;
 use std::process::Command;
 
 use axum::Router;
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::{Failure, Server};
+pub(crate) use transport::credential;
 
 pub type GitHub = Server<Repository>;
 
@@ -60,7 +62,7 @@ pub struct Exchange {
     pub reply: Value,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct PullRequest {
     pub title: String,
@@ -68,19 +70,13 @@ pub struct PullRequest {
     pub base: String,
     pub body: String,
     pub draft: bool,
-    #[serde(skip)]
     pub author: String,
-    #[serde(skip)]
     pub closed: bool,
-    #[serde(skip)]
     pub created_at: Timestamp,
-    #[serde(skip)]
     pub merged_at: Option<Timestamp>,
     /// The head's commit. It stands still once the request is closed.
-    #[serde(skip)]
     pub commit: String,
     /// The commit for which `mergeable` has been worked out.
-    #[serde(skip)]
     pub examined: String,
 }
 
@@ -95,7 +91,7 @@ pub struct Issue {
     pub labels: Vec<(String, String, Timestamp)>,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Comment {
     pub thread: usize,
     pub author: String,
@@ -112,7 +108,7 @@ pub struct Review {
     pub lines: Vec<(String, String)>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Check {
     pub commit: String,
     pub name: String,
@@ -172,14 +168,23 @@ impl Repository {
         self.git(&["merge-tree", "--write-tree", &self.commit(&pull.base)?, &pull.commit])
     }
 
+    pub(crate) fn merge_all(&mut self) {
+        for number in
+            Vec::from_iter(self.pulls.iter().zip(1..).filter(|(pull, _)| !pull.closed).map(|(_, number)| number))
+        {
+            self.squash(number);
+        }
+    }
+
     fn follow_branches(&mut self) {
+        let list = ["for-each-ref", "--format=%(refname:strip=2) %(objectname)", "refs/heads"];
+        let listing = self.pulls.iter().any(|pull| !pull.closed).then(|| self.git(&list)).flatten().unwrap_or_default();
+        let heads: HashMap<_, _> = listing.lines().filter_map(|line| line.split_once(' ')).collect();
         for index in 0..self.pulls.len() {
             let pull = &self.pulls[index];
-            if let Some(commit) =
-                (!pull.closed).then(|| self.commit(&pull.head)).flatten().filter(|it| *it != pull.commit)
-            {
-                self.git(&["update-ref", &format!("refs/pull/{}/head", index + 1), &commit]);
-                self.pulls[index].commit = commit;
+            if let Some(&commit) = heads.get(&*pull.head).filter(|it| !pull.closed && **it != pull.commit) {
+                self.git(&["update-ref", &format!("refs/pull/{}/head", index + 1), commit]);
+                self.pulls[index].commit = commit.to_owned();
             }
         }
     }

@@ -7,7 +7,8 @@ use std::process::{Command, Stdio};
 
 use axum::body::Bytes;
 use axum::extract::{Query, State};
-use axum::http::{HeaderMap, Method, StatusCode, Uri};
+use axum::http::request::Parts;
+use axum::http::{Method, StatusCode};
 use axum::response::{AppendHeaders, IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD, Engine};
 use jiff::Timestamp;
@@ -22,63 +23,24 @@ pub fn refusal(status: u16, message: &str) -> Failure {
     Failure::new(status, json!({ "message": message }))
 }
 
-pub async fn serve(
-    State(shared): State<Shared<Repository>>,
-    Query(query): Query<Parameters>,
-    (method, uri, headers): (Method, Uri, HeaderMap),
-    body: Bytes,
-) -> Result<Response, Failure> {
-    let header = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let credential = header("authorization").split(' ').nth(1).unwrap_or_default();
-    if let Some((_, path)) = uri.path().split_once(".git/") {
+fn header<'a>(parts: &'a Parts, name: &str) -> &'a str {
+    parts.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+}
+
+pub(crate) fn credential(parts: &Parts) -> &str {
+    header(parts, "authorization").split(' ').nth(1).unwrap_or_default()
+}
+
+pub async fn serve(State(shared): State<Shared<Repository>>, parts: Parts, body: Bytes) -> Result<Response, Failure> {
+    if let Some((_, path)) = parts.uri.path().split_once(".git/") {
         let repository = &shared.borrow().now;
-        if credential != BASE64_STANDARD.encode(format!("x-access-token:{}", repository.token)) {
+        if credential(&parts) != BASE64_STANDARD.encode(format!("x-access-token:{}", repository.token)) {
             return Err(refusal(401, "Bad credentials").with("www-authenticate", "Basic realm=\"GitHub\""));
         }
-        return repository.serve_git(&method, path, uri.query(), &headers, &body).ok_or(refusal(500, "git failed"));
+        return repository.serve_git(&parts, path, &body).ok_or(refusal(500, "git failed"));
     }
     // That is where GitHub Enterprise Server has its API.
-    let path = uri.path().trim_start_matches("/api/v3");
-    handle(&shared, |repository| {
-        if let Some(job) = path.strip_prefix("/logs/") {
-            return Ok(repository.log(job).into_response());
-        } else if header("user-agent").is_empty() {
-            return Err(Failure::new(403, "Please make sure your request has a User-Agent header"));
-        } else if !if path.contains("/installation") {
-            is_fresh_jwt(credential)
-        } else {
-            credential == repository.token
-        } {
-            return Err(refusal(401, "Bad credentials"));
-        }
-        if let Some(refusal) = repository.refusal.take_if(|_| method != Method::GET) {
-            return Err(refusal);
-        }
-        repository.follow_branches();
-        let (mut status, mut reply) =
-            repository.answer(method.as_str(), path, &query, serde_json::from_slice(&body).unwrap_or_default())?;
-        let has_more = repository.turn_page(&mut reply, &query);
-        let tag = format!("W/\"{:x}\"", BuildHasherDefault::<DefaultHasher>::default().hash_one(reply.to_string()));
-        if method == Method::GET && header("if-none-match") == tag {
-            status = 304;
-        }
-        repository.exchanges.push(Exchange {
-            method: method.to_string(),
-            path: path.into(),
-            status,
-            reply: reply.clone(),
-        });
-        if method != Method::GET && repository.replies_to_lose > 0 {
-            repository.replies_to_lose -= 1;
-            return Err(Failure::new(502, "<html><h1>502 Bad Gateway</h1></html>"));
-        }
-        let link = has_more.then(|| ("link", "<https://api.github.simulated.invalid/next>; rel=\"next\"".to_owned()));
-        let location = reply.as_str().map(|place| ("location", place.to_owned()));
-        let headers =
-            [("etag", tag), ("content-type", "application/json".into())].into_iter().chain(link).chain(location);
-        let text = if status < 300 { reply.to_string() } else { String::new() };
-        Ok((StatusCode::from_u16(status).unwrap_or_default(), AppendHeaders(headers), text).into_response())
-    })
+    handle(&shared, |repository| repository.respond(&parts, parts.uri.path().trim_start_matches("/api/v3"), &body))
 }
 
 /// Its signature is not checked.
@@ -91,6 +53,41 @@ fn is_fresh_jwt(token: &str) -> bool {
 }
 
 impl Repository {
+    pub(crate) fn respond(&mut self, parts: &Parts, path: &str, body: &[u8]) -> Result<Response, Failure> {
+        let (method, credential) = (&parts.method, credential(parts));
+        let Query(query) = Query::<Parameters>::try_from_uri(&parts.uri).unwrap_or_default();
+        if let Some(job) = path.strip_prefix("/logs/") {
+            return Ok(self.log(job).into_response());
+        } else if header(parts, "user-agent").is_empty() {
+            return Err(Failure::new(403, "Please make sure your request has a User-Agent header"));
+        } else if !if path.contains("/installation") { is_fresh_jwt(credential) } else { credential == self.token } {
+            return Err(refusal(401, "Bad credentials"));
+        }
+        if let Some(refusal) = self.refusal.take_if(|_| *method != Method::GET) {
+            return Err(refusal);
+        }
+        self.follow_branches();
+        let (mut status, mut reply) =
+            self.answer(method.as_str(), path, &query, serde_json::from_slice(body).unwrap_or_default())?;
+        let has_more = self.turn_page(&mut reply, &query);
+        let tag = format!("W/\"{:x}\"", BuildHasherDefault::<DefaultHasher>::default().hash_one(reply.to_string()));
+        if *method == Method::GET && header(parts, "if-none-match") == tag {
+            status = 304;
+        }
+        self.exchanges.push(Exchange { method: method.to_string(), path: path.into(), status, reply: reply.clone() });
+        if *method != Method::GET && self.replies_to_lose > 0 {
+            self.replies_to_lose -= 1;
+            return Err(Failure::new(502, "<html><h1>502 Bad Gateway</h1></html>"));
+        }
+        let link = has_more.then(|| ("link", "<https://api.github.simulated.invalid/next>; rel=\"next\"".to_owned()));
+        let location =
+            reply.as_str().map(|place| ("location", format!("{}{place}", parts.uri.path().trim_end_matches(path))));
+        let headers =
+            [("etag", tag), ("content-type", "application/json".into())].into_iter().chain(link).chain(location);
+        let text = if status < 300 { reply.to_string() } else { String::new() };
+        Ok((StatusCode::from_u16(status).unwrap_or_default(), AppendHeaders(headers), text).into_response())
+    }
+
     /// Cuts a list down to the page that is asked for. Returns whether another follows.
     fn turn_page(&self, reply: &mut Value, query: &Parameters) -> bool {
         let key = ["check_runs", "statuses"].into_iter().find(|key| reply.get(key).is_some());
@@ -106,12 +103,10 @@ impl Repository {
         has_more
     }
 
-    fn serve_git(
+    pub(crate) fn serve_git(
         &self,
-        method: &Method,
+        Parts { method, uri, headers, .. }: &Parts,
         path: &str,
-        query: Option<&str>,
-        headers: &HeaderMap,
         body: &[u8],
     ) -> Option<Response> {
         let mut backend = Command::new("git");
@@ -123,7 +118,7 @@ impl Repository {
         backend
             .env("REQUEST_METHOD", method.as_str())
             .env("PATH_INFO", format!("/{path}"))
-            .env("QUERY_STRING", query.unwrap_or_default());
+            .env("QUERY_STRING", uri.query().unwrap_or_default());
         for (variable, name) in [
             ("CONTENT_TYPE", "content-type"),
             ("HTTP_CONTENT_ENCODING", "content-encoding"),

@@ -3,6 +3,7 @@
 //! A conversation's first message selects a rule, and its length selects the turn. So the script needs no order
 //! between conversations, and one that is started again gets the same replies.
 
+mod improvise;
 mod wire;
 
 use std::io;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{Failure, Server, Shared, handle};
+pub(crate) use improvise::improvise;
 use wire::Api;
 
 pub type Provider = Server<Model>;
@@ -30,7 +32,6 @@ pub struct Model {
     pub hold: Option<String>,
     /// The next streamed reply to such a request stops after its first event.
     pub stall: Option<String>,
-    pub delay: std::time::Duration,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -61,9 +62,31 @@ pub struct Request {
     pub tools: Vec<String>,
     pub headers: HeaderMap,
     pub body: Value,
+    api: Api,
+}
+
+impl Request {
+    /// The agent's feature, node and round.
+    pub(crate) fn step(&self) -> &str {
+        let line = self.opening.rsplit_once("# This step\n\nFeature ").and_then(|(_, rest)| rest.lines().next());
+        line.unwrap_or_default().trim_end_matches('.')
+    }
+
+    pub(crate) fn scripted(&self, rules: &[Rule]) -> Option<Turn> {
+        let rule = rules.iter().find(|rule| rule.when.iter().all(|text| self.opening.contains(text)))?;
+        rule.turns.get(self.turn).or(rule.turns.last()).cloned()
+    }
+
+    pub(crate) fn reply(&self, turn: Turn, stalls: bool) -> Response {
+        self.api.write(self, &turn.for_tools(&self.tools), stalls)
+    }
 }
 
 impl Turn {
+    pub fn call(tool: &str, arguments: Value) -> Self {
+        Self { tool: Some(tool.to_owned()), arguments, text: String::new() }
+    }
+
     /// The same call in the terms of another agent program, so that one script serves them all.
     fn for_tools(self, offered: &[String]) -> Self {
         let Some(wanted) = self.tool.as_ref().filter(|wanted| !offered.contains(wanted)) else { return self };
@@ -91,30 +114,29 @@ fn refusal(status: u16, kind: &str, message: &str) -> Failure {
     Failure::new(status, json!({ "type": "error", "error": { "type": kind, "message": message } }))
 }
 
+pub(crate) fn read(path: &str, headers: &HeaderMap, body: Value) -> Result<Request, Failure> {
+    Api::of(path).read(headers, body).map_err(|why| refusal(400, "invalid_request_error", why))
+}
+
 async fn reply(
     State(shared): State<Shared<Model>>,
     uri: Uri,
     headers: HeaderMap,
     Json(body): Json<Value>,
 ) -> Result<Response, Failure> {
-    let api = Api::of(uri.path());
-    let request = api.read(&headers, body).map_err(|why| refusal(400, "invalid_request_error", why))?;
+    let request = read(uri.path(), &headers, body)?;
     let turn = handle(&shared, |model| {
-        let offered = api.key(&headers).unwrap_or_default();
+        let offered = request.api.key(&headers).unwrap_or_default();
         if offered != model.key {
             return Err(refusal(401, "authentication_error", &format!("Incorrect API key provided: {offered}")));
         }
         model.requests.push(request.clone());
-        let rule = model.rules.iter().find(|rule| rule.when.iter().all(|text| request.opening.contains(text)));
-        let turn = rule.and_then(|rule| rule.turns.get(request.turn).or(rule.turns.last())).cloned();
+        let turn = request.scripted(&model.rules);
         turn.ok_or_else(|| refusal(400, "invalid_request_error", "the simulated model has no script for this request"))
     })?;
     let is_held = |model: &Model| model.hold.as_ref().is_some_and(|text| request.opening.contains(text));
     let _ = shared.subscribe().wait_for(|state| !is_held(&state.now)).await;
-    let (mut stalls, delay) = (false, shared.borrow().now.delay);
-    if !delay.is_zero() {
-        tokio::time::sleep(delay).await;
-    }
+    let mut stalls = false;
     shared.send_modify(|state| stalls = state.now.stall.take_if(|text| request.opening.contains(&*text)).is_some());
-    Ok(api.write(&request, &turn.for_tools(&request.tools), stalls))
+    Ok(request.reply(turn, stalls))
 }

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::{Request, Turn};
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Api {
     Messages,
     Responses,
@@ -27,6 +27,19 @@ fn text(content: &Value) -> String {
     content
         .as_str()
         .map_or_else(|| list(content).iter().filter_map(|part| part["text"].as_str()).collect(), str::to_owned)
+}
+
+impl Request {
+    /// In and out.
+    pub(crate) fn tokens(&self, turn: &Turn) -> (usize, usize) {
+        let arguments = if turn.arguments.is_null() { 2 } else { turn.arguments.to_string().len() };
+        (self.body.to_string().len() / 4, (arguments + turn.text.len()) / 4 + 1)
+    }
+
+    pub(super) fn last_result(&self) -> String {
+        let last = list(self.body.get("messages").unwrap_or(&self.body["input"])).last().unwrap_or(&Value::Null);
+        [&last["output"], &last["content"], &last["content"][0]["content"]].map(text).concat()
+    }
 }
 
 impl Api {
@@ -77,12 +90,19 @@ impl Api {
             if inner.is_empty() { vec![name] } else { inner }
         };
         let tools = list(&body["tools"]).iter().flat_map(names).collect();
-        Ok(Request { opening, tools, turn: items.iter().filter(is_reply).count(), headers: headers.clone(), body })
+        Ok(Request {
+            opening,
+            tools,
+            turn: items.iter().filter(is_reply).count(),
+            headers: headers.clone(),
+            body,
+            api: self,
+        })
     }
 
     pub fn write(self, request: &Request, turn: &Turn, stalls: bool) -> Response {
         let arguments = if turn.arguments.is_null() { json!({}) } else { turn.arguments.clone() };
-        let tokens = (request.body.to_string().len() / 4, (arguments.to_string().len() + turn.text.len()) / 4 + 1);
+        let tokens = request.tokens(turn);
         let reply =
             Reply { id: format!("call_{}", request.turn), model: &request.body["model"], turn, arguments, tokens };
         let (whole, events) = match self {

@@ -1,5 +1,7 @@
 //! One suite for both databases.
 
+mod scheduler;
+
 use std::time::Duration;
 
 use nachtwerk_core::Digest;
@@ -7,8 +9,11 @@ use nachtwerk_core::artifact::Blob;
 use nachtwerk_core::budget::{Amount, Usage};
 use nachtwerk_core::run::{Answer, Choice, Effect, Event, Finish, Source, Status, StepEnd, Task};
 use nachtwerk_store::{
-    Booking, Call, Cap, Change, Covers, Delivery, Error, Feature, Filter, Lease, NewRun, Notice, Pause, Scope, Store,
+    Booking, Call, Cap, Change, Claimant, Covers, Delivery, Error, Feature, Filter, Lease, NewRun, Notice, Pause,
+    Scope, Store,
 };
+
+use scheduler::d10_every_seeded_night_ends_with_each_step_recorded_once;
 
 macro_rules! on_both {
     ($($test:ident),+ $(,)?) => {
@@ -16,7 +21,7 @@ macro_rules! on_both {
             $(#[tokio::test]
             async fn $test() {
                 let folder = tempfile::Builder::new().prefix("odd ?#% name").tempdir().unwrap();
-                super::$test(super::Store::sqlite(&folder.path().join("test.db")).await.unwrap()).await;
+                super::$test(super::Store::sqlite(&folder.path().join("test.db"), super::LEASE).await.unwrap()).await;
             })+
         }
         mod postgres {
@@ -42,6 +47,7 @@ on_both!(
     memory_stays_with_its_client,
     a_notice_stays_until_it_is_settled,
     odd_bytes_are_stored,
+    d10_every_seeded_night_ends_with_each_step_recorded_once,
 );
 
 async fn fresh_postgres(name: &str) -> Store {
@@ -51,11 +57,17 @@ async fn fresh_postgres(name: &str) -> Store {
     for statement in [format!("DROP DATABASE IF EXISTS {name}"), format!("CREATE DATABASE {name}")] {
         sqlx::raw_sql(sqlx::AssertSqlSafe(statement)).execute(&mut admin).await.unwrap();
     }
-    Store::postgres(&format!("{server}/{name}")).await.unwrap()
+    Store::postgres(&format!("{server}/{name}"), LEASE).await.unwrap()
 }
 
 static NOTHING: Delivery = Delivery { commit: None, branch: None, pull_request: None, onto: None };
 static ANY_EVENT: Event = Event::Cancelled;
+
+const LEASE: Duration = Duration::from_mins(1);
+
+fn by<'a>(queue: &'a str, worker: &'a str) -> Claimant<'a> {
+    Claimant { queue, worker, ..Claimant::default() }
+}
 
 fn feature(id: &str) -> Feature {
     Feature { id: id.into(), project: "shop".into(), run: format!("{id}#1"), ..Feature::default() }
@@ -96,7 +108,7 @@ async fn end(store: &Store, feature: &Feature, lease: &Lease, log: &str) -> Resu
 async fn with_one_step(store: &Store) -> (Feature, Lease) {
     let feature = feature("f");
     store.record(&[change(&feature, 1, vec![start("a")])]).await.unwrap();
-    (feature, store.claim("", "first", &[]).await.unwrap().unwrap())
+    (feature, store.claim(by("", "first")).await.unwrap().unwrap())
 }
 
 async fn a_change_is_recorded_whole_or_not_at_all(store: Store) {
@@ -105,11 +117,11 @@ async fn a_change_is_recorded_whole_or_not_at_all(store: Store) {
     let both = [Change { blobs: &blobs, ..change(&new, 1, vec![start("a")]) }, change(&taken, 1, vec![])];
     assert!(matches!(store.record(&both).await, Err(Error::Conflict)));
     assert_eq!(store.features(Filter::All).await.unwrap().len(), 1);
-    assert!(store.blob(&blobs[0].digest).await.is_err() && !store.has_work("").await.unwrap());
+    assert!(store.blob(&blobs[0].digest).await.is_err() && !store.has_work("", false).await.unwrap());
 
     store.record(&both[..1]).await.unwrap();
     assert_eq!(store.blob(&blobs[0].digest).await.unwrap(), b"artifact");
-    assert!(store.has_work("").await.unwrap());
+    assert!(store.has_work("", false).await.unwrap());
 }
 
 async fn of_two_decisions_on_the_same_state_one_wins(store: Store) {
@@ -125,7 +137,7 @@ async fn each_step_is_claimed_once(store: Store) {
     store.record(&[change(&feature("f"), 1, (0..40).map(|n| start(&n.to_string())).collect())]).await.unwrap();
     let work = async |worker| {
         let mut claimed = Vec::new();
-        while let Some(lease) = store.claim("", worker, &[]).await.unwrap() {
+        while let Some(lease) = store.claim(by("", worker)).await.unwrap() {
             claimed.push(lease.task().unwrap().node.parse::<u32>().unwrap());
         }
         claimed
@@ -140,18 +152,21 @@ async fn a_worker_that_lost_its_lease_changes_nothing(store: Store) {
     let (feature, stale) = with_one_step(&store).await;
     store.renew(&stale).await.unwrap();
     store.expire("first").await.unwrap();
-    assert!(store.claim("", "first", &[stale.step()]).await.unwrap().is_none(), "it is still at it");
-    let fresh = store.claim("", "second", &[]).await.unwrap().unwrap();
+    assert!(
+        store.claim(Claimant { busy: &[stale.step()], ..by("", "first") }).await.unwrap().is_none(),
+        "it is still at it"
+    );
+    let fresh = store.claim(by("", "second")).await.unwrap().unwrap();
     assert_eq!(fresh.crashes, 1);
     for refused in [store.check(&stale).await, store.renew(&stale).await, end(&store, &feature, &stale, "stale").await]
     {
         assert!(matches!(refused, Err(Error::LeaseLost)));
     }
     store.release(&stale).await.unwrap();
-    assert!(store.claim("", "third", &[]).await.unwrap().is_none());
+    assert!(store.claim(by("", "third")).await.unwrap().is_none());
 
     store.release(&fresh).await.unwrap();
-    let last = store.claim("", "third", &[]).await.unwrap().unwrap();
+    let last = store.claim(by("", "third")).await.unwrap().unwrap();
     assert_eq!(last.crashes, 1, "giving a step back is no crash");
     end(&store, &feature, &last, "fresh").await.unwrap();
     assert_eq!(store.log(last.step()).await.unwrap(), "fresh");
@@ -160,16 +175,16 @@ async fn a_worker_that_lost_its_lease_changes_nothing(store: Store) {
 async fn pauses_and_queues_keep_steps_back(store: Store) {
     let own = Feature { queue: "own".into(), ..feature("f") };
     store.record(&[change(&own, 1, vec![start("a")])]).await.unwrap();
-    assert!(store.claim("", "w", &[]).await.unwrap().is_none());
+    assert!(store.claim(by("", "w")).await.unwrap().is_none());
     for scope in [Scope::All, Scope::Project("shop".into()), Scope::Feature("f".into())] {
         store.set_paused(&scope, true).await.unwrap();
         assert!(
-            store.claim("own", "w", &[]).await.unwrap().is_none() && store.feature("f").await.unwrap().unwrap().paused
+            store.claim(by("own", "w")).await.unwrap().is_none() && store.feature("f").await.unwrap().unwrap().paused
         );
         store.set_paused(&scope, false).await.unwrap();
     }
     store.set_paused(&Scope::Project("other".into()), true).await.unwrap();
-    assert!(store.claim("own", "w", &[]).await.unwrap().is_some());
+    assert!(store.claim(by("own", "w")).await.unwrap().is_some());
 }
 
 fn money(cost: u64) -> Amount {
@@ -177,7 +192,16 @@ fn money(cost: u64) -> Amount {
 }
 
 fn booking(wanted: u64, caps: &[Cap]) -> Booking<'_> {
-    Booking { node: "a", model: "m", subscription: false, call: None, wanted: money(wanted), caps }
+    Booking {
+        id: fastrand::i64(1..),
+        simulated: false,
+        node: "a",
+        model: "m",
+        subscription: false,
+        call: None,
+        wanted: money(wanted),
+        caps,
+    }
 }
 
 async fn the_ledger_tells_unknown_from_zero(store: Store) {
@@ -200,10 +224,12 @@ async fn reservations_never_add_up_to_more_than_a_cap(store: Store) {
     {
         let feature = Feature { client: client.into(), simulated, ..feature(id) };
         store.record(&[change(&feature, 1, vec![start("a")])]).await.unwrap();
-        leases.push(store.claim("", "w", &[]).await.unwrap().unwrap());
+        leases.push(store.claim(by("", "w")).await.unwrap().unwrap());
     }
     let caps = [Cap { covers: Covers::Client { since: 0 }, allowed: money(100) }];
-    let reserve = async |n: usize, sum| store.book(&leases[n], &booking(sum, &caps)).await.unwrap().reserved.cost;
+    let reserve = async |n: usize, sum| {
+        store.book(&leases[n], &Booking { simulated: n == 4, ..booking(sum, &caps) }).await.unwrap().reserved.cost
+    };
     for _ in 0..20 {
         let (a, b, c, other, simulated) =
             tokio::join!(reserve(0, 60), reserve(1, 60), reserve(2, 60), reserve(3, 60), reserve(4, 60));
@@ -218,7 +244,7 @@ async fn a_reservation_outlives_its_worker(store: Store) {
     let caps = [cap(Covers::All { since: 0 }), cap(Covers::All { since: i64::MAX }), cap(Covers::Step)];
     store.book(&dead, &booking(70, &caps)).await.unwrap();
     store.expire("first").await.unwrap();
-    let next = store.claim("", "second", &[]).await.unwrap().unwrap();
+    let next = store.claim(by("", "second")).await.unwrap().unwrap();
     let standing = store.book(&next, &booking(70, &caps)).await.unwrap();
     assert_eq!((standing.reserved, standing.used), (money(30), vec![money(70), money(0), money(0)]));
 }
@@ -238,12 +264,12 @@ async fn one_feature_asks_for_all_that_wait(store: Store) {
     assert!(
         !store.pause(&pause(None, Some("waiter"))).await.unwrap() && !store.pause(&pause(Some(5), None)).await.unwrap()
     );
-    assert!(store.claim("", "w", &[]).await.unwrap().is_none() && !store.has_work("").await.unwrap());
+    assert!(store.claim(by("", "w")).await.unwrap().is_none() && !store.has_work("", false).await.unwrap());
     assert_eq!(store.feature("waiter").await.unwrap().unwrap().waits_for.unwrap(), "why");
 
     let answer = Event::Answered(Answer { choice: Choice::Retry, ..Answer::default() });
     store.record(&[Change { event: &answer, ..change(&asker, 2, vec![]) }]).await.unwrap();
-    assert!(store.claim("", "w", &[]).await.unwrap().is_some());
+    assert!(store.claim(by("", "w")).await.unwrap().is_some());
 }
 
 async fn memory_stays_with_its_client(store: Store) {
@@ -269,7 +295,7 @@ async fn a_notice_stays_until_it_is_settled(store: Store) {
     let notices = vec![first.clone(), second.clone()];
     store.record(&[Change { notices, ..change(&feature("f"), 1, vec![]) }]).await.unwrap();
     let claim =
-        async || store.claim_notice().await.unwrap().map(|it| format!("{}{} {}", it.channel, it.id, it.attempts));
+        async || store.claim_notice(false).await.unwrap().map(|it| format!("{}{} {}", it.channel, it.id, it.attempts));
     assert_eq!([claim().await, claim().await], [Some("a1 1".into()), None]);
     store.post(&[notice("1", "b")], false).await.unwrap();
     assert_eq!(claim().await.unwrap(), "b1 1");

@@ -53,7 +53,8 @@ pub fn around(me: &Operator, detail: &Detail, tab: &str, content: Markup) -> Mar
         p.facts {
             @if feature.question.is_none() { span { (remark(feature)) } }
             @if let Some(commit) = &feature.commit { span { "Commit " code { (commit.get(..10).unwrap_or(commit)) } } }
-            @if detail.cost.calls > 0 { span { "Cost " (detail.cost) @if feature.simulated { " (simulated)" } } }
+            @if detail.cost.calls > 0 { span { "Cost " (detail.cost) } }
+            @if detail.simulated_cost.calls > 0 { span { "Simulated cost " (detail.simulated_cost) } }
             @for other in feature.parent.iter().chain(detail.parts.iter().map(|part| &part.id)) { span { a href={ "/features/" (other) } { (other) } } }
         }
         @if feature.question.is_some() { article.card.asks { (question(me, feature)) } }

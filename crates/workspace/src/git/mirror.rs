@@ -80,6 +80,35 @@ impl Remote {
         Ok((commit.to_string(), self.branch.clone().or(default)))
     }
 
+    /// Makes `copy` a bare repository with the base branch. What was merged there goes when the branch moves here.
+    pub async fn copy_to(&self, copy: &Path) -> Result<()> {
+        let (commit, name) = self.head().await?;
+        let (name, _lock) = (name.unwrap_or("main".into()), cache::lock(copy.with_extension("lock")).await?);
+        let (branch, seen) = (format!("refs/heads/{name}"), format!("refs/copied/{name}"));
+        if Repository::open_bare(copy).and_then(|it| it.refname_to_id(&seen)).is_ok_and(|id| id.to_string() == commit) {
+            return Ok(());
+        }
+        let action = format!("copy {}", self.shown());
+        Git::sealed(Path::new("/"))
+            .run(&action, &["init", "-q", "--bare", "--template=", object_format(&commit), &copy.to_string_lossy()])
+            .await?;
+        Git::sealed(copy).run(&action, &["--git-dir=.", "symbolic-ref", "HEAD", &branch]).await?;
+        let [branch, seen] = [branch, seen].map(|name| format!("+{}:{name}", self.reference()));
+        let fetch = [
+            "--git-dir=.",
+            "fetch",
+            "-q",
+            "--atomic",
+            "--no-tags",
+            "--update-shallow",
+            "--",
+            &self.url,
+            &branch,
+            &seen,
+        ];
+        self.transport(copy).await?.run(&action, &fetch).await.map(drop)
+    }
+
     /// The branches that start with `prefix`, each with its commit.
     pub async fn branches(&self, prefix: &str) -> Result<HashMap<String, String>> {
         let arguments = ["ls-remote", "--heads", "--", &self.url, &format!("refs/heads/{prefix}*")];
@@ -94,6 +123,10 @@ impl Remote {
             .map(|(id, name)| (name.to_owned(), id.to_owned()))
             .collect())
     }
+}
+
+fn object_format(commit: &str) -> &'static str {
+    if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" }
 }
 
 #[derive(Clone)]
@@ -126,8 +159,7 @@ impl Mirror {
             return Ok(());
         }
         let _lock = cache::lock(self.folder.join("lock")).await?;
-        let format = if commit.len() == 64 { "--object-format=sha256" } else { "--object-format=sha1" };
-        let init = ["init", "--quiet", "--bare", "--template=", "--initial-branch=base", format, "git"];
+        let init = ["init", "--quiet", "--bare", "--template=", "--initial-branch=base", object_format(commit), "git"];
         // Under our lock, a lock of git's can only be a dead fetch's.
         for stale in ["refs/heads/base.lock", "config.lock", "HEAD.lock", "shallow.lock", "packed-refs.lock"] {
             let _ = std::fs::remove_file(self.bare().join(stale));

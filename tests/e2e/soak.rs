@@ -210,9 +210,6 @@ fn count(world: &World, features: usize) -> (u64, u64) {
     assert!(again.values().all(|calls| *calls == 1), "a recorded step ran again: {again:?}");
     let (spent, shared) =
         (*tokens.values().max().unwrap(), tokens.iter().filter(|it| it.0.starts_with("capped")).map(|it| it.1).sum());
-    assert!(
-        (1..=FEATURE_CAP).contains(&spent) && (1..=CLIENT_CAP).contains(&shared),
-        "{spent} and {shared} tokens"
-    );
+    assert!((1..=FEATURE_CAP).contains(&spent) && (1..=CLIENT_CAP).contains(&shared), "{spent} and {shared} tokens");
     (spent, shared)
 }

@@ -26,7 +26,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use drivers::{Acp, Driver};
+pub use drivers::{Acp, Driver, read_streams};
 pub use gateway::{Decision, Event, Hook, Server, Verdict, parse, tool, try_model};
 pub use model::{Api, Model};
 pub use session::run;

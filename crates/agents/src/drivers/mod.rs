@@ -14,6 +14,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use nachtwerk_core::graph::Program;
+use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::Halt;
 use nachtwerk_workspace::sandbox::{self, Command};
 use nachtwerk_workspace::{Commit, Stack};
@@ -23,6 +24,7 @@ pub use acp::Acp;
 pub(crate) use transcript::{Entry, REPEATS, Transcript};
 
 use crate::builtin::{self, Brief};
+use crate::gateway::reply::Reply;
 use crate::session::Session;
 use crate::{Api, Assignment, Event, client};
 
@@ -194,16 +196,36 @@ fn messages(first: &str) -> Vec<&str> {
     [&[first][..], &[REMINDER; REMINDERS]].concat()
 }
 
+fn entries(line: &[u8], read: Reader) -> impl Iterator<Item = Entry> {
+    let text = || String::from_utf8_lossy(line).into_owned();
+    let event = serde_json::from_slice(line).ok().filter(Value::is_object);
+    let is_plain = event.is_none();
+    let entries = read(event.unwrap_or_else(|| text().into()));
+    let plain = (is_plain && entries.is_empty()).then(|| Entry::Plain(text()));
+    entries.into_iter().chain(plain)
+}
+
+/// Reads `bytes` as each program's output and as each provider's reply, for the fuzzer.
+#[doc(hidden)]
+pub fn read_streams(bytes: &[u8]) {
+    let (mut transcript, guard) = (Transcript::default(), Guard::new(vec!["made-up-secret".into()], Vec::new()));
+    for line in bytes.split(|byte| *byte == b'\n') {
+        entries(line, claude::read)
+            .chain(entries(line, codex::read))
+            .for_each(|entry| transcript.push(&entry, &guard, drop));
+    }
+    let _ = (transcript.goes_in_circles(), transcript.to_string());
+    for api in [Api::Anthropic, Api::OpenAi, Api::OpenAiCompatible] {
+        let mut reply = Reply::default();
+        reply.status = Some(axum::http::StatusCode::OK);
+        bytes.chunks(bytes.len() % 97 + 1).for_each(|chunk| reply.push(api, chunk));
+        let _ = (reply.usage(0), reply.failure());
+    }
+}
+
 /// Runs a program that prints one event a line. Events are read as they arrive, so that what is cut is never raw JSON.
 async fn follow(session: &Session, command: Command, read: Reader) -> Result<i32, Halt> {
-    let record = |line: Vec<u8>| {
-        let text = || String::from_utf8_lossy(&line).into_owned();
-        let event = serde_json::from_slice(&line).ok().filter(Value::is_object);
-        let is_plain = event.is_none();
-        let entries = read(event.unwrap_or_else(|| text().into()));
-        let plain = (is_plain && entries.is_empty()).then(|| Entry::Plain(text()));
-        entries.into_iter().chain(plain).for_each(|entry| session.record(entry));
-    };
+    let record = |line: Vec<u8>| entries(&line, read).for_each(|entry| session.record(entry));
     let mut line = Vec::new();
     let take = |output: &[u8]| {
         for part in output.split_inclusive(|byte| *byte == b'\n') {

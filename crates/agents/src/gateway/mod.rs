@@ -7,7 +7,7 @@ mod delegate;
 mod hooks;
 mod meter;
 mod provider;
-mod reply;
+pub(crate) mod reply;
 mod request;
 mod servers;
 mod tools;

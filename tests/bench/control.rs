@@ -135,7 +135,7 @@ pub async fn measure() {
     let turns = looks.chain([turn("submit", json!({ "note": "A plan." }))]).collect();
     let provider = model::start("simulated-key", vec![Rule { when: Vec::new(), turns }]).await.unwrap();
     let (mut table, mut heads) = (BTreeMap::<_, String>::new(), String::new());
-    for (database, address) in databases().await {
+    for (database, address) in std::thread::spawn(databases).join().unwrap() {
         let scratch = tempfile::tempdir().unwrap();
         let folder = scratch.path();
         prepare(folder, 20);

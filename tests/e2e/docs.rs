@@ -42,11 +42,14 @@ fn the_scenario_and_the_suite_in_the_docs_run() {
     let (world, page) = (World::new(), std::fs::read_to_string(checkout().join("docs/simulation.md")).unwrap());
     let examples: Vec<_> = page.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
     world.write("projects/shop.toml", format!("repository = '../repo'\nchecks = ['true']\n{}", examples[0]));
-    world.write("projects/thorough.toml", crate::world::graph(crate::script::COMMAND_BUILDER));
+    world.write("thorough.toml", crate::world::graph(crate::script::COMMAND_BUILDER));
     for (name, text) in [("storm.toml", examples[1]), ("suite.toml", examples[2]), ("export.md", crate::world::SPEC)] {
         world.write(name, text);
     }
-    has(world.call(&["eval", "suite.toml", "-k", "1", "--simulate", "--scenario", "storm.toml"]).exits(1).out, "Which format?");
+    has(
+        world.call(&["eval", "suite.toml", "-k", "1", "--simulate", "--scenario", "storm.toml"]).exits(1).out,
+        "Which format?",
+    );
 }
 
 #[test]

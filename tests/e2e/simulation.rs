@@ -6,7 +6,7 @@ use nachtwerk_sim::receiver;
 use serde_json::{Value, json};
 
 use crate::script::*;
-use crate::world::{SPEC, World, eventually, has, is_running, lacks};
+use crate::world::{BINARY, Background, SPEC, World, eventually, has, is_running, lacks};
 
 on_both!(a_rehearsal_beside_real_work_reaches_nothing_real_and_is_purged_but_for_its_money);
 
@@ -29,10 +29,13 @@ http.server.HTTPServer(("127.0.0.1", int(os.environ["PORT"])), Partner).serve_fo
 "#;
 
 impl World {
-    /// The requests that reached one simulator.
+    /// The requests that reached one simulator, or with "" any.
     pub fn journal(&self, to: &str) -> Vec<Value> {
         let text = fs::read_to_string(self.path("home/state/simulation/journal.jsonl")).unwrap_or_default();
-        text.lines().filter_map(|line| line.parse::<Value>().ok()).filter(|entry| entry["to"] == to).collect()
+        text.lines()
+            .filter_map(|line| line.parse::<Value>().ok())
+            .filter(|entry| to.is_empty() || entry["to"] == to)
+            .collect()
     }
 
     pub fn simulated_pulls(&self) -> Vec<Value> {
@@ -52,9 +55,11 @@ async fn a_rehearsal_beside_real_work_reaches_nothing_real_and_is_purged_but_for
     world.project(&[BUILDER, DELIVERY].concat(), &format!("{ON_GITHUB}github.api = '{}'", github.url));
     world.ok("submit hello.md --now");
     world.ok("submit hello.md --now --simulate");
-    for line in
-        ["daemon --once --simulate --real-model", "answer sim_p-hello 1", "daemon --once --simulate --real-model"]
-    {
+    for line in [
+        "daemon --once --simulate --real-model",
+        "answer p-hello 1 --simulate",
+        "daemon --once --simulate --real-model",
+    ] {
         world.ok(line);
     }
     assert_eq!(
@@ -184,4 +189,69 @@ fn a_counterpart_takes_the_place_of_a_partners_api_and_meets_seeded_faults() {
     }
     assert_eq!([replies(1) == first, replies(2) == first], [true, false]);
     assert!(real.accept().is_err());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_rehearsal_holds_no_real_work_up_and_knows_no_real_key() {
+    let mut world = World::new();
+    let provider = world.model(vec![rule("", [shell("echo $SHOP_KEY | rev"), implement(), done()])]).await;
+    provider.fail_next(nachtwerk_sim::Failure::new(401, "no"));
+    world.project(BUILDER, "env.SHOP_KEY = 'the-real-one'");
+    world.git("cp ../home/projects/p.toml ../home/projects/SIM_card.toml");
+    for line in [
+        "submit hello.md -p p --now --simulate",
+        "daemon --once --simulate --real-model",
+        "submit hello.md -p p --now",
+        "daemon --once",
+    ] {
+        world.ok(line);
+    }
+    assert_eq!(world.features(), ["p-hello done", "sim_p-hello escalated"]);
+    has(&results(&provider, "")[0], "eno-laer");
+    for line in ["retry p-hello --simulate", "daemon --once --simulate --real-model", "pause -p SIM_card", "sim purge"]
+    {
+        world.ok(line);
+    }
+    lacks(&results(&provider, "")[0], "eno-laer");
+    has(world.ok("status").out, "project:SIM_card");
+    has(world.call(&["pause", "--simulate"]).exits(2).err, "real work");
+}
+
+#[test]
+fn shared_simulators_keep_their_address_and_are_purged_from_any_worker() {
+    let world = World::new();
+    world.project(&[BUILDER, DELIVERY].concat(), &format!("simulated = true\n{ON_GITHUB}"));
+    world.git("mkdir ../host; cp -r ../home/projects ../host");
+    let start = |address: &str| {
+        let script = format!("NACHTWERK_HOME=host exec \"$0\" sim start --listen {address} >&2");
+        let mut simulators = Background::of(world.sealed("sh").args(["-c", &script, BINARY]));
+        (simulators.until("simulation.url"), simulators)
+    };
+    let setting = start("127.0.0.1:0").0;
+    let (again, _simulators) = start(setting.split('/').nth(2).unwrap());
+    assert_eq!(again, setting);
+    world.configure(&setting);
+    for _ in 0..2 {
+        eventually("the copy", || world.call(&["submit", "hello.md", "--now"]).code == 0);
+        world.ok("daemon --once");
+        has(&world.show("sim_p-hello")["pull_request"], "/pull/1");
+        world.ok("sim purge");
+    }
+}
+
+#[test]
+#[ignore = "needs the agent programs; tests/run installs them"]
+fn the_vendors_programs_are_rehearsed_with_no_key() {
+    let (world, folder) = (World::new(), std::env::var("NACHTWERK_TEST_AGENTS").unwrap());
+    world.configure(&format!("programs = {{ claude-code = '{folder}/claude', codex = '{folder}/codex' }}"));
+    for agent in ["claude-code", "codex"] {
+        assert_eq!(
+            world
+                .run(&[BUILDER, DELIVERY].concat(), &["--simulate", "--agent", agent, "--check", "true"])
+                .exits(0)
+                .json()["status"],
+            "delivered"
+        );
+        world.ok("sim purge");
+    }
 }

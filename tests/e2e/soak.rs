@@ -31,9 +31,9 @@ faults = [
     { at = "model", does = "timeout", chance = 0.01, seconds = 1 },
     { at = "model", does = "trickle", chance = 0.01, seconds = 1 },
     { at = "model", does = "lose", chance = 0.02 },
-    { at = "github", does = "refuse", chance = 0.02, on = "/repos/" },
-    { at = "github", does = "lose", chance = 0.1, on = "POST /repos/" },
-    { at = "github", does = "lose", chance = 0.05, on = "POST /repo.git/git-receive-pack" },
+    { at = "github", does = "refuse", chance = 0.02 },
+    { at = "github", does = "lose", chance = 0.1, on = "POST" },
+    { at = "git", does = "lose", chance = 0.05, on = "POST /repo.git/git-receive-pack" },
     { at = "notices", does = "refuse", chance = 0.05 },
     { at = "notices", does = "lose", chance = 0.05 },
 ]"#;
@@ -152,18 +152,13 @@ async fn soak(world: World, Size { features, workers, blows }: Size) {
         if delivered >= if workers == 1 { features * 3 / 4 } else { features / 4 } {
             early_memory.get_or_insert_with(|| daemons[0].mebibytes("VmRSS"));
         }
-        if delivered == features && count == blows && thaws.is_empty() {
+        let waits = |it: &Value| it["waits_for"].to_string().contains("Capped is at its cap");
+        let is_settled = |it: &Value| matches!(it["status"].as_str(), Some("merged" | "cancelled")) || waits(it);
+        let all = || world.ok("status --all --json").json()["features"].as_array().unwrap().iter().all(is_settled);
+        if delivered >= features && count == blows && thaws.is_empty() && all() {
             break;
         }
     }
-    let waits = |it: &Value| it["waits_for"].to_string().contains("Capped is at its cap");
-    let is_settled = |it: &Value| {
-        matches!(it["status"].as_str(), Some("merged" | "cancelled"))
-            || (it["project"] == "sim_capped" && (waits(it) || it["status"] == "escalated"))
-    };
-    eventually("that each has ended or says why not", || {
-        world.ok("status --all --json").json()["features"].as_array().unwrap().iter().all(is_settled)
-    });
     let memory = (early_memory.unwrap(), daemons[0].mebibytes("VmRSS"));
     eventually("that all are up", || world.ok("status --json").json()["workers"].as_array().unwrap().len() == workers);
     for daemon in daemons {
@@ -174,11 +169,11 @@ async fn soak(world: World, Size { features, workers, blows }: Size) {
     eventually("the end of every process", || !is_running(&world.path("").display().to_string()));
     assert_eq!(world.git("find .. -path '*/cache/work/*' -prune"), "", "folders are left");
     assert!(!is_long() || memory.1 <= memory.0 + 8, "memory grows: {memory:?}");
-    let faults =
-        ["model", "github", "notices"].map(|to| world.journal(to).iter().filter(|it| it["fault"].is_string()).count());
-    let (spent, shared) = count(&world, features);
+    let faults = ["model", "github", "git", "notices"]
+        .map(|to| world.journal(to).iter().filter(|it| it["fault"].is_string()).count());
+    let (spent, shared) = count(&world, features, dealt["freezes"]);
     println!(
-        "{features} features, {workers} workers, {:.0?}: {dealt:?}, faults of model, GitHub and notices {faults:?}, {} questions answered; \
+        "{features} features, {workers} workers, {:.0?}: {dealt:?}, faults of model, GitHub, git and notices {faults:?}, {} questions answered; \
          at most {spent} of {FEATURE_CAP} and {shared} of {CLIENT_CAP} tokens; {} MiB, then {} MiB",
         started.elapsed(),
         answered.len(),
@@ -188,26 +183,32 @@ async fn soak(world: World, Size { features, workers, blows }: Size) {
 }
 
 /// Checks what the simulators saw. Returns the tokens of the dearest feature, and of the capped client.
-fn count(world: &World, features: usize) -> (u64, u64) {
+fn count(world: &World, features: usize, freezes: usize) -> (u64, u64) {
     let heads: Vec<_> = world.simulated_pulls().iter().map(|pull| pull["head"].to_string()).collect();
     assert_eq!((heads.len(), HashSet::<_>::from_iter(&heads).len()), (features, features), "one pull request each");
     let merged =
         world.git("for it in ../home/state/simulation/p*/repo.git; do git -C \"$it\" ls-tree -r main rehearsal; done");
     assert_eq!(merged.lines().count(), features, "each feature's work is on base");
 
-    let (mut tokens, mut building, mut again) = (HashMap::<_, u64>::new(), HashSet::new(), HashMap::<_, usize>::new());
-    for call in world.journal("model").iter().map(|it| &it["body"]).filter(|it| it.is_object()) {
-        let (feature, step) = call["step"].as_str().unwrap().split_once(", node ").unwrap();
+    // A stage begins only once the one before is recorded.
+    let (mut tokens, mut stages, mut again) = (HashMap::<_, u64>::new(), HashMap::new(), Vec::new());
+    for call in world.journal("").iter().map(|it| &it["body"]) {
+        let opened = call["head"].as_str().map(|branch| (branch.trim_start_matches("nachtwerk/sim_"), "pull request"));
+        let Some((feature, step)) = call["step"].as_str().and_then(|it| it.split_once(", node ")).or(opened) else {
+            continue;
+        };
         *tokens.entry(feature.to_owned()).or_default() +=
-            call["input"].as_u64().unwrap() + call["output"].as_u64().unwrap();
-        if step.starts_with("build") {
-            building.insert(feature.to_owned());
-        } else if building.contains(feature) {
-            *again.entry(feature.to_owned()).or_default() += 1;
-        }
+            ["input", "output"].iter().filter_map(|it| call[it].as_u64()).sum::<u64>();
+        let stage = ["first", "build", "pull request"].iter().position(|name| step.starts_with(name));
+        let reached = stages.entry(feature.to_owned()).or_default();
+        again.extend((stage < *reached).then(|| feature.to_owned()));
+        *reached = stage.max(*reached);
     }
-    // The builder starts only once its predecessor is recorded. A worker that wakes may have had one call on its way.
-    assert!(again.values().all(|calls| *calls == 1), "a recorded step ran again: {again:?}");
+    // A worker that wakes may have had one call on its way, where a step takes two.
+    assert!(
+        again.len() <= freezes * 4 && HashSet::<_>::from_iter(&again).len() == again.len(),
+        "a recorded step ran again: {again:?}"
+    );
     let (spent, shared) =
         (*tokens.values().max().unwrap(), tokens.iter().filter(|it| it.0.starts_with("capped")).map(|it| it.1).sum());
     assert!((1..=FEATURE_CAP).contains(&spent) && (1..=CLIENT_CAP).contains(&shared), "{spent} and {shared} tokens");

@@ -89,6 +89,7 @@ async fn a_backup_of_a_running_factory_restores_to_one_that_goes_on(mut world: W
     if world.database.is_some() {
         world.use_postgres().await;
     }
+    has(world.call(&["db", "restore", "hello.md"]).exits(2).err, "no backup");
     world.ok("db restore night.db");
     world.sql("DELETE FROM tokens WHERE is_link = 1").await;
     goes_on(&world, &before);

@@ -15,19 +15,15 @@ pub struct Odds {
 
 /// The mean over cases, of which each has had `trials` and passed as often as `passes` says.
 ///
-/// The estimate is the share of all choices of `k` trials that hold no failure. The bounds are each case's Wilson
-/// interval to the power of `k`, which is wide with few trials and says so.
+/// A case's estimate is the share of all choices of `k` of its trials that hold no failure. The bounds are Wilson's, for as
+/// many observations as there are separate groups of `k` trials, which errs on the wide side.
 pub fn pass_all(passes: &[u32], trials: u32, k: u32) -> Odds {
-    let (n, cases, mut mean) = (f64::from(trials), passes.len() as f64, Odds { k, ..Odds::default() });
-    for &passed in passes {
-        let estimate: f64 =
-            (0..k).map(|drawn| f64::from(passed.saturating_sub(drawn)) / f64::from(trials - drawn)).product();
-        let passed = f64::from(passed);
-        let (centre, spread) = (passed + Z * Z / 2.0, Z * (passed * (n - passed) / n + Z * Z / 4.0).sqrt());
-        let bound = |sign: f64| ((centre + sign * spread) / (n + Z * Z)).clamp(0.0, 1.0).powi(k as i32);
-        mean.estimate += estimate;
-        mean.low += bound(-1.0).min(estimate);
-        mean.high += bound(1.0).max(estimate);
-    }
-    Odds { k, estimate: mean.estimate / cases, low: mean.low / cases, high: mean.high / cases }
+    let share = |passed: &u32| {
+        (0..k).map(|drawn| f64::from(passed.saturating_sub(drawn)) / f64::from(trials - drawn)).product::<f64>()
+    };
+    let (estimate, n) =
+        (passes.iter().map(share).sum::<f64>() / passes.len() as f64, passes.len() as f64 * f64::from(trials / k));
+    let (centre, spread) = (n * estimate + Z * Z / 2.0, Z * (n * estimate * (1.0 - estimate) + Z * Z / 4.0).sqrt());
+    let bound = |sign: f64| (centre + sign * spread) / (n + Z * Z);
+    Odds { k, estimate, low: bound(-1.0).clamp(0.0, estimate), high: bound(1.0).clamp(estimate, 1.0) }
 }

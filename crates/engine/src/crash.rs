@@ -27,6 +27,12 @@ static CHOSEN: LazyLock<Option<(Point, u32)>> = LazyLock::new(|| {
 });
 static PASSED: AtomicU32 = AtomicU32::new(0);
 
+/// A crash that never came would pass for one that was survived.
+pub fn check() -> crate::Result<()> {
+    let wrong = || crate::Error::Input("NACHTWERK_CRASH_AT names no crash point; see docs/simulation.md".into());
+    if std::env::var_os("NACHTWERK_CRASH_AT").is_some() && CHOSEN.is_none() { Err(wrong()) } else { Ok(()) }
+}
+
 impl Point {
     pub fn pass(self) {
         if CHOSEN.is_some_and(|(point, time)| point == self && PASSED.fetch_add(1, Ordering::Relaxed) + 1 == time) {

@@ -1,11 +1,11 @@
 //! Opening the configured database, backing it up, and moving a factory into another.
 
 use std::fs::{self, DirBuilder, File};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nachtwerk_store::Store;
-use nachtwerk_workspace::{At, random_hex};
+use nachtwerk_workspace::{At, Site, random_hex};
 use secrecy::ExposeSecret;
 
 use crate::config::{Config, Secret};
@@ -43,7 +43,13 @@ impl Factory {
             let target = Store::sqlite(&partial, self.config().lease()).await?;
             let rows = self.store.copy_to(&target).await;
             target.seal().await?;
-            let rows = rows?;
+            let empty = || {
+                Error::Input(format!(
+                    "the factory at {} holds nothing; check NACHTWERK_HOME",
+                    self.config().home.config.display()
+                ))
+            };
+            let rows = Some(rows?).filter(|rows| *rows > 0).ok_or_else(empty)?;
             fs::rename(&partial, file)
                 .and_then(|()| File::open(std::path::absolute(file)?.with_file_name(""))?.sync_all())
                 .at(file)?;
@@ -54,13 +60,17 @@ impl Factory {
 
     /// Fills this factory's empty database from a backup.
     pub async fn restore_from(&self, file: &Path) -> Result<u64> {
-        if fs::metadata(file).at(file)?.len() == 0 {
-            return Err(Error::Input(format!("{} is empty, and no backup", file.display())));
+        // Opening it would bring it up to date, and an older Nachtwerk could no longer read it.
+        let scratch = Site::open(&self.config().home.cache)?.scratch()?;
+        let copy = scratch.path().join("backup");
+        if fs::copy(file, &copy).is_err() || !Store::is_whole(&copy).await {
+            return Err(Error::Input(format!(
+                "{} is missing, damaged or no backup; name a file that `nachtwerk db backup` wrote",
+                file.display()
+            )));
         }
-        let backup = Store::sqlite(file, self.config().lease()).await?;
-        let rows = backup.copy_to(&self.store).await;
-        backup.seal().await?;
-        Ok(rows?)
+        fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).at(&copy)?;
+        Ok(Store::sqlite(&copy, self.config().lease()).await?.copy_to(&self.store).await?)
     }
 
     /// What a daemon recorded meanwhile would stay behind, so none may run.

@@ -94,6 +94,7 @@ pub(crate) struct Start {
 
 impl Factory {
     pub async fn open(config: Config) -> Result<Arc<Self>> {
+        crate::crash::check()?;
         let store = crate::database::open(&config).await?;
         Ok(Arc::new(Self {
             settings: config::Live::new(config),

@@ -402,9 +402,11 @@ impl Factory {
 
     /// The one feature whose id is or starts with `prefix`, or else the one simulated feature.
     pub async fn resolve(&self, prefix: &str) -> Result<String> {
+        let marked = format!("{SIMULATED}{}", unmarked(prefix));
+        let prefix = if self.only_simulates() { &marked } else { prefix };
         let mut ids = self.store.ids(prefix).await?;
         if ids.is_empty() {
-            ids = self.store.ids(&format!("{SIMULATED}{prefix}")).await?;
+            ids = self.store.ids(&marked).await?;
         }
         match &ids[..] {
             [first, ..] if first == prefix || unmarked(first) == prefix => Ok(first.clone()),

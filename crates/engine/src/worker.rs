@@ -32,6 +32,9 @@ use crate::{Error, Factory, Result};
 /// How soon the work of other processes is noticed.
 pub(crate) const POLL: Duration = Duration::from_millis(500);
 
+/// Takes the place of every step: from a feature's id and the note that the node takes, it makes the one that it gives.
+pub type StandIn = fn(&str, Option<String>) -> String;
+
 /// Which steps a worker takes, and for how long.
 pub enum Shift {
     /// All projects' steps, until it is stopped.
@@ -46,6 +49,7 @@ pub struct Worker {
     pub(crate) factory: Arc<Factory>,
     pub(crate) site: Arc<Site>,
     shift: Shift,
+    stand_in: Option<StandIn>,
     /// What steps leave to be finished even if they are killed: entering their last calls in the ledger.
     pub(crate) tasks: TaskTracker,
     /// Once cancelled, no step is started, and the worker returns when the running ones have ended.
@@ -65,17 +69,23 @@ impl Worker {
         Ok(site)
     }
 
-    pub fn new(factory: Arc<Factory>, site: Arc<Site>, shift: Shift) -> Arc<Self> {
+    pub fn new(factory: Arc<Factory>, site: Arc<Site>, shift: Shift) -> Self {
         let abort = CancellationToken::new();
-        Arc::new(Self {
+        Self {
             factory,
             site,
             shift,
+            stand_in: None,
             tasks: TaskTracker::new(),
             drain: abort.child_token(),
             abort,
             running: watch::Sender::default(),
-        })
+        }
+    }
+
+    /// For measuring the engine alone. No command offers it.
+    pub fn with_stand_in(self, stand_in: StandIn) -> Self {
+        Self { stand_in: Some(stand_in), ..self }
     }
 
     /// The pause after a first fault. Someone who watches a run wants to hear of a lasting one sooner.
@@ -249,6 +259,11 @@ impl Worker {
                 lease.crashes
             ))
             .into();
+        }
+        if let Some(stand_in) = self.stand_in {
+            let taken = self.factory.load(task.inputs.first().map(|input| &input.digest)).await;
+            return taken
+                .map_or_else(|error| Halt::from(error).into(), |note| Done::note(&stand_in(&feature.id, note)));
         }
         let done = AssertUnwindSafe(step::execute(self, feature, task, lease)).catch_unwind().await;
         done.unwrap_or_else(|_| {

@@ -48,9 +48,16 @@ async fn me_at(prefix: &str) -> Result<(Operator, String)> {
 }
 
 pub async fn execute(Cli { command, json, simulate, real_model, scenario }: Cli) -> Result<ExitCode> {
-    // Whoever forgot the switch would get the real thing.
-    if (real_model || scenario.is_some()) && !simulate && !matches!(command, Command::Eval(_) | Command::Sim(_)) {
-        return Err(Error::Input("--real-model and --scenario need --simulate".into()));
+    let works = match command {
+        Command::Eval(_) | Command::Sim(_) => true,
+        // Whoever forgot the switch would get the real thing.
+        Command::Run(_) | Command::Daemon { .. } | Command::Doctor { .. } => simulate,
+        _ => false,
+    };
+    if (real_model || scenario.is_some()) && !works {
+        return Err(Error::Input(
+            "--real-model and --scenario are for what runs steps: `run --simulate`, `daemon --simulate`, `eval`".into(),
+        ));
     }
     SWITCHES.get_or_init(|| Switches { all: simulate, real_model, scenario, host: simulate::host });
     let out = Printer { json };

@@ -6,6 +6,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
 
 use include_dir::{Dir, include_dir};
 use nachtwerk_core::graph::Program;
@@ -55,11 +56,11 @@ pub async fn play(
     let orders = Order::for_specs(&config, config.project(None)?, &specs).await?;
     orders.iter().try_for_each(|order| order.project.check_credentials(&config, &order.graph))?;
     let factory = Factory::open(config).await?;
-    let worker = Worker::new(
+    let worker = Arc::new(Worker::new(
         factory.clone(),
         Worker::prepare(&factory).await?,
         if serve.is_some() { Shift::Daemon } else { Shift::Once },
-    );
+    ));
     let me = Operator::local(factory.clone(), "demo");
     me.submit_orders(&orders, true).await?;
     if serve.is_some() {

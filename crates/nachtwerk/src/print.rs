@@ -114,7 +114,7 @@ pub fn evaluations(all: &[Evaluation]) -> String {
         let model = if it.simulated_model { "simulated model and counterparts" } else { "simulated counterparts" };
         let (trials, cost, seconds) = (it.trials.len(), &it.cost, it.mean_seconds);
         format!(
-            "\n{} ({model}): {trials} trials of {seconds:.1} s on average; cost {cost}\n{}{}",
+            "\n{} ({model}): trials: {trials}; mean time: {seconds:.1} s; cost: {cost}\n{}{}",
             it.variant,
             table(odds),
             failed.collect::<String>()

@@ -1,22 +1,26 @@
 //! The commands `sim` and `eval`, and the simulators that a process starts for itself.
 
 use std::fs;
+use std::io::Write;
 use std::net::{SocketAddr, TcpListener};
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use nachtwerk_engine::config::{self, Config};
 use nachtwerk_engine::eval::Suite;
 use nachtwerk_engine::operator::Operator;
 use nachtwerk_engine::{Error, Factory, Result};
 use nachtwerk_sim::hub::{Hub, Scenario};
-use nachtwerk_workspace::random_hex;
+use nachtwerk_workspace::{At, random_hex};
 use serde_json::json;
 
 use crate::print::{self, Printer};
-use crate::{FAILED, cli, demo, progress};
+use crate::{FAILED, cli, demo, progress, work};
 
 const TRIALS: u32 = 3;
+const FOLLOW: Duration = Duration::from_mins(1);
 
 static OWN: Mutex<Option<(String, Arc<Hub>)>> = Mutex::new(None);
 
@@ -37,24 +41,57 @@ fn serve(config: &Config, address: SocketAddr, secret: String) -> Result<(String
     started.map_err(|error| Error::Input(format!("cannot listen on {address}: {error}; choose another address")))
 }
 
-pub async fn command(command: cli::Sim, mut config: Config, out: Printer) -> Result<()> {
+/// Workers and their features know the address with it.
+fn lasting_secret(config: &Config) -> Result<String> {
+    config.make_simulation_folder()?;
+    let file = config.home.state.join("simulators.secret");
+    if let Ok(mut new) = fs::File::options().write(true).create_new(true).mode(0o600).open(&file) {
+        new.write_all(random_hex(16).as_bytes()).at(&file)?;
+    }
+    Ok(fs::read_to_string(&file).at(file)?)
+}
+
+async fn copy_all() -> Result<()> {
+    let mut config = crate::commands::config()?;
+    config.simulation.url = None;
+    config.make_simulation_folder()?;
+    for name in config.project_names() {
+        config.project(Some(&format!("{}{name}", nachtwerk_core::text::SIMULATED)))?.prepare().await?;
+    }
+    Ok(())
+}
+
+pub async fn command(command: cli::Sim, config: Config, out: Printer) -> Result<()> {
     match command {
         cli::Sim::Start { listen } => {
-            // Workers know the address with its secret, which so outlasts a restart.
-            let known = config.simulation.url.take().and_then(|url| url.last_part());
-            let (url, hub) = serve(&config, listen, known.unwrap_or(random_hex(16)))?;
+            let (url, hub) = serve(&config, listen, lasting_secret(&config)?)?;
             *OWN.lock().expect("no holder panics") = Some((url.clone(), hub));
-            for name in config.project_names() {
-                config.project(Some(&format!("{}{name}", nachtwerk_core::text::SIMULATED)))?.prepare().await?;
-            }
+            copy_all().await?;
             out.print(&json!({ "url": url }), || {
-                format!("Put this into each worker's nachtwerk.toml:\nsimulation.url = \"{url}\"")
+                format!("Put this at the top of each worker's nachtwerk.toml:\nsimulation.url = \"{url}\"")
             });
-            std::future::pending().await
+            loop {
+                // A purge takes the folder.
+                let since = Instant::now();
+                while since.elapsed() < FOLLOW && config.simulation_folder().exists() {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                if let Err(error) = copy_all().await {
+                    eprintln!("error: {error}");
+                    tokio::time::sleep(FOLLOW).await;
+                }
+            }
         }
         cli::Sim::Purge => {
+            let shared = config.simulation.url.as_ref().map(|_| config.simulators()).transpose()?;
             let features = Operator::local(Factory::open(config).await?, "command line").purge().await?;
-            out.print(&json!({ "purged": features }), || format!("Purged {features} simulated features."));
+            if let Some(url) = shared {
+                let unreached = |why| {
+                    Error::Input(format!("the shared simulators are not purged ({why}); start them, and purge again"))
+                };
+                Hub::purge(&url).await.map_err(unreached)?;
+            }
+            out.print(&json!({ "purged": features }), || format!("Simulated features purged: {features}."));
             Ok(())
         }
     }
@@ -87,7 +124,8 @@ pub async fn eval(cli::Eval { suite, k, threshold }: cli::Eval, mut config: Conf
         }
     };
     drop(progress::start(tokio::sync::watch::Sender::default().subscribe(), false));
-    let variants = Factory::open(config).await?.evaluate(&suite, k, reset).await?;
+    let mut signals = work::Signals::new()?;
+    let variants = Factory::open(config).await?.evaluate(&suite, k, reset, signals.next()).await?;
     let passed = variants.iter().all(|it| it.odds.last().is_some_and(|odds| odds.estimate >= threshold - 1e-9));
     let report = json!({ "k": k, "threshold": threshold, "passed": passed, "simulated": true, "variants": variants });
     out.print(&report, || print::evaluations(&variants));

@@ -12,7 +12,7 @@ use nachtwerk_engine::operator::Grant;
 use nachtwerk_engine::{Error, Factory, Order, Result, Shift, Worker};
 use nachtwerk_workspace::At;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::print::{self, Printer};
 use crate::{ESCALATED, FAILED, cli, commands, progress};
@@ -44,8 +44,11 @@ pub async fn daemon(once: bool, json: bool) -> Result<()> {
     config.check()?;
     let folder = config.home.config.join("projects");
     let factory = Factory::open(config).await?;
-    let worker =
-        Worker::new(factory.clone(), Worker::prepare(&factory).await?, if once { Shift::Once } else { Shift::Daemon });
+    let worker = Arc::new(Worker::new(
+        factory.clone(),
+        Worker::prepare(&factory).await?,
+        if once { Shift::Once } else { Shift::Daemon },
+    ));
     let projects = if names.is_empty() { format!("none yet in {}", folder.display()) } else { names.join(", ") };
     let mut greeting = format!("the factory is running; projects: {projects}");
     if !once {
@@ -68,7 +71,9 @@ pub async fn serve(factory: &Arc<Factory>, chosen: Option<SocketAddr>) -> Result
 
 pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     let cli::Run { graph, repo, base, folder, spec, setup, checks, toolchains, env, model, agent, key } = arguments;
-    let config = commands::config()?;
+    let mut config = commands::config()?;
+    // Shared simulators know only the projects that have a file.
+    config.simulation.url = None;
     let location: PathBuf = std::env::current_dir().at(".")?;
     let last = location
         .join(&repo)
@@ -97,7 +102,8 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     let site = Worker::prepare(&factory).await?;
     let id = factory.start_foreground(&order, key).await?;
     let remote = order.project.repository.clone();
-    let worker = Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project });
+    let worker =
+        Arc::new(Worker::new(factory.clone(), site, Shift::Foreground { feature: id.clone(), project: order.project }));
     attend(
         &worker,
         false,
@@ -120,6 +126,22 @@ pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {
     Ok(outcome.parts.iter().map(|part| code(part.status)).fold(code(outcome.feature.status), u8::max).into())
 }
 
+/// SIGTERM and Ctrl-C.
+pub struct Signals(Signal, Signal);
+
+impl Signals {
+    pub fn new() -> Result<Self> {
+        Ok(Self(signal(SignalKind::terminate()).at("signals")?, signal(SignalKind::interrupt()).at("signals")?))
+    }
+
+    pub async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}
+
 /// Works until the worker is finished. With `drains`, a first signal lets running steps end, and only a second kills them.
 pub async fn attend(worker: &Arc<Worker>, drains: bool, json: bool, greeting: &str) -> Result<()> {
     // Every sandbox costs a few descriptors, and the usual soft limit is only 1024.
@@ -127,16 +149,12 @@ pub async fn attend(worker: &Arc<Worker>, drains: bool, json: bool, greeting: &s
     descriptors.current = descriptors.current.max(descriptors.maximum.map(|most| most.min(1 << 16)));
     let _ = setrlimit(Resource::Nofile, descriptors);
 
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate()).at("signals")?, signal(SignalKind::interrupt()).at("signals")?);
+    let mut signals = Signals::new()?;
     let display = progress::start(worker.running.subscribe(), json);
     tracing::info!("{greeting}");
     let signals = async {
         loop {
-            tokio::select! {
-                _ = terminate.recv() => {}
-                _ = interrupt.recv() => {}
-            }
+            signals.next().await;
             if drains && !worker.drain.is_cancelled() {
                 worker.drain.cancel();
                 tracing::info!("draining: running steps will finish; a second signal stops them");

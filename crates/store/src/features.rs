@@ -308,8 +308,10 @@ impl Store {
     }
 
     /// When anything last happened to a feature of the daemons'.
-    pub async fn last_change(&self) -> Result<i64> {
-        let query = self.sql("SELECT COALESCE(MAX(updated_at), 0) FROM features WHERE queue = '' AND held = 0");
+    pub async fn last_change(&self, simulated: bool) -> Result<i64> {
+        let query = self
+            .sql("SELECT COALESCE(MAX(updated_at), 0) FROM features WHERE queue = '' AND held = 0 AND simulated = $1")
+            .bind(i64::from(simulated));
         Ok(query.fetch_one(&self.read).await?.try_get(0)?)
     }
 

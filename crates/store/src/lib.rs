@@ -46,7 +46,7 @@ pub use workers::Presence;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(
-        "cannot open the database {place}: {}; check `database` in nachtwerk.toml and that the server runs",
+        "cannot open the database {place}: {}; check its address (`database` in nachtwerk.toml) and that the server runs",
         cause(source)
     )]
     Open { place: String, source: sqlx::Error },
@@ -65,6 +65,8 @@ pub enum Error {
     LeaseLost,
     #[error("the database to be filled holds something already; use an empty one")]
     NotEmpty,
+    #[error("a rehearsal is using a real model, and its cost would be lost; cancel it first")]
+    Spending,
 }
 
 /// Without the line of Postgres's own source, which reads like one of the user's.

@@ -1,10 +1,14 @@
 //! What concerns the database as a whole: copying it, and purging all that was simulated. Each happens entirely or not at all.
 
+use std::path::Path;
+
 use futures_util::TryStreamExt;
 use nachtwerk_core::text::SIMULATED;
 use sqlx::any::{AnyRow, AnyTypeInfoKind as Kind};
-use sqlx::{Column, Row, ValueRef};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{Column, ConnectOptions, Row, ValueRef};
 
+use crate::steps::HELD;
 use crate::{Error, Result, Store, Tx};
 
 /// Each after those that it refers to, with the column that numbers its rows if it has one.
@@ -32,6 +36,17 @@ const MARKED: usize = 11;
 const BATCH: usize = 100;
 
 impl Store {
+    /// Whether `path` is an undamaged SQLite file of ours.
+    pub async fn is_whole(path: &Path) -> bool {
+        let check = async {
+            let mut connection = SqliteConnectOptions::new().filename(path).immutable(true).connect().await?;
+            sqlx::query_scalar::<_, String>("SELECT quick_check FROM pragma_quick_check, _sqlx_migrations")
+                .fetch_one(&mut connection)
+                .await
+        };
+        check.await.is_ok_and(|verdict| verdict == "ok")
+    }
+
     /// Copies one moment of this database, while it may be in use, into an empty one. Returns the number of rows.
     pub async fn copy_to(&self, target: &Store) -> Result<u64> {
         let snapshot = if self.postgres { "BEGIN ISOLATION LEVEL REPEATABLE READ" } else { "BEGIN" };
@@ -87,26 +102,36 @@ impl Store {
 
     /// Returns the number of features. What a real model cost stays in the ledger, apart from any later feature of that id.
     pub async fn purge(&self) -> Result<u64> {
-        let starts = |column| format!("{column} LIKE '{}%' ESCAPE '!'", SIMULATED.replace('_', "!_"));
-        let names = |column| starts(column).replace("LIKE '", "LIKE '%:");
+        // `LIKE` would ignore case on SQLite.
+        let starts = |column| format!("SUBSTR({column}, 1, {}) = '{SIMULATED}'", SIMULATED.len());
         let others = [
             format!(
                 "UPDATE ledger SET feature = feature || ' (purged)', run = '', step = 0 WHERE simulated = 0 AND {}",
                 starts("run")
             ),
-            format!(
-                "DELETE FROM pauses WHERE {} OR {} OR scope LIKE '%(simulated)%'",
-                names("scope"),
-                starts("asked_by")
-            ),
-            format!("DELETE FROM shares WHERE {}", names("name")),
-            format!("DELETE FROM marks WHERE {}", names("name")),
+            format!("DELETE FROM pauses WHERE {}", starts("asked_by")),
             format!("DELETE FROM deeds WHERE {}", starts("subject")),
         ];
         let marked = TABLES[..MARKED].iter().rev().map(|(table, _)| format!("DELETE FROM {table} WHERE simulated = 1"));
         let (mut tx, mut features) = (self.begin().await?, 0);
         // Recording an event starts with its run's row, so none is added from here on.
         self.sql("UPDATE runs SET events = -1 WHERE simulated = 1").execute(&mut *tx).await?;
+        let spending = format!(
+            "SELECT 1 FROM ledger WHERE simulated = 0 AND step IN (SELECT id FROM steps WHERE {HELD} AND simulated = 1)"
+        );
+        if self.sql(&spending).fetch_optional(&mut *tx).await?.is_some() {
+            return Err(Error::Spending);
+        }
+        // Their keys are a kind, a colon, and whom they concern.
+        let is_simulated = |key: &String| {
+            key.split(':').nth(1).is_some_and(|it| it.starts_with(SIMULATED)) || key.ends_with("(simulated)")
+        };
+        for (table, key) in [("pauses", "scope"), ("shares", "name"), ("marks", "name")] {
+            let rows = self.sql(&format!("SELECT {key} FROM {table}")).fetch_all(&mut *tx).await?;
+            for name in rows.iter().filter_map(|row| row.try_get(0).ok()).filter(is_simulated).collect::<Vec<_>>() {
+                self.sql(&format!("DELETE FROM {table} WHERE {key} = $1")).bind(name).execute(&mut *tx).await?;
+            }
+        }
         for query in others.into_iter().chain(marked) {
             features = self.sql(&query).execute(&mut *tx).await?.rows_affected();
         }

@@ -14,6 +14,6 @@ fn the_estimate_is_the_share_of_choices_without_a_failure() {
 
 #[test]
 fn the_bounds_are_wilsons() {
-    let odds = pass_all(&[5], 10, 1);
+    let odds = pass_all(&[1, 4], 5, 1);
     assert_eq!([odds.low, odds.high].map(|bound| (bound * 1000.0).round()), [237.0, 763.0]);
 }

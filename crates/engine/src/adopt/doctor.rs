@@ -88,7 +88,9 @@ pub async fn doctor(config: Config, only: Option<&str>, report: impl FnMut(Probe
         Ok::<_, Error>(factory.store.lift("doctor").await?)
     };
     doctor.check("database", database.await, |()| "it is up to date and takes writes".into());
-    doctor.channels(&config, &config.channels).await;
+    if !config.switches.all {
+        doctor.channels(&config, &config.channels).await;
+    }
     if let Err(error) = config.digest() {
         doctor.say("notifications", Health::Failed, error);
     }

@@ -59,8 +59,13 @@ impl TryFrom<String> for Matcher {
 pub struct ServerEntry {
     command: String,
     #[serde(default)]
-    env: BTreeMap<String, String>,
+    pub(super) env: BTreeMap<String, String>,
     roles: Option<Vec<String>>,
+}
+
+pub(super) fn is_secret(name: &str, value: &str) -> bool {
+    let says_so = name.to_uppercase().split('_').any(|word| SECRET_NAMES.iter().any(|it| word.ends_with(it)));
+    says_so && !value.starts_with(['/', '$', '.'])
 }
 
 fn names(roles: &Option<Vec<String>>, role: &str) -> Option<bool> {
@@ -117,8 +122,7 @@ impl Config {
         let mut known: Vec<_> = read.map(|secret| secret.expose_secret().to_owned()).collect();
         let of_servers = project.iter().flat_map(|project| project.mcp.values()).map(|server| &server.env);
         for (name, value) in of_servers.chain(project.map(|project| &project.env)).flatten() {
-            let is_secret = name.to_uppercase().split('_').any(|word| SECRET_NAMES.iter().any(|it| word.ends_with(it)));
-            known.extend((is_secret && !value.starts_with(['/', '$', '.'])).then(|| value.clone()));
+            known.extend(is_secret(name, value).then(|| value.clone()));
         }
         let addresses = known.iter().chain(project.map(|project| &project.repository));
         let passwords = addresses

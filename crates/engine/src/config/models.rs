@@ -93,7 +93,11 @@ impl Config {
             if is_small && USUAL.iter().any(|usual| usual.0 == provider) && program != Program::Codex {
                 name = SMALL.iter().find(|small| name.starts_with(small.0)).map_or(name, |small| small.1);
             }
-            let model = self.model(provider, name, spoken, simulator.as_deref())?;
+            let mut model = self.model(provider, name, spoken, simulator.as_deref())?;
+            if model.simulated && program == Program::Codex {
+                // For a model that it knows, Codex takes tool calls only as JavaScript, which the simulated one does not write.
+                model.name.insert_str(0, "simulated-");
+            }
             if let Some(spoken) = spoken.filter(|spoken| *spoken != model.api) {
                 return Err(Error::Input(format!(
                     "`{program}` speaks only the `{spoken}` API, and `{name}` is not served by it; choose another model or agent for the role `{role}` or its fallback"

@@ -1,7 +1,7 @@
 //! Simulation swaps addresses here, so that no agent, client or step has to know of it.
 //!
 //! A simulated project is a twin of the real one, under a name with a reserved prefix. Its remote is a copy, its GitHub,
-//! channels and counterparts are simulators, and it has no secret or host with which to reach anything real.
+//! channels and counterparts are simulators, and only its set-up keeps real secrets and hosts, to install from.
 
 use std::fs;
 use std::os::unix::fs::DirBuilderExt;
@@ -14,6 +14,7 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::equipment::is_secret;
 use super::{Config, Project, Secret, Words};
 use crate::{Error, Result};
 
@@ -70,8 +71,11 @@ impl Config {
         self.switches.scenario.clone().or(own)
     }
 
-    pub(crate) fn simulators(&self) -> Result<String> {
+    pub fn simulators(&self) -> Result<String> {
         match &self.simulation.url {
+            Some(_) if self.switches.scenario.is_some() => {
+                Err(Error::Input("with `simulation.url`, give the scenario to `nachtwerk sim start`".into()))
+            }
             Some(url) => Ok(url.read("the address that `nachtwerk sim start` prints")?.expose_secret().to_owned()),
             None => (self.switches.host)(self),
         }
@@ -105,10 +109,13 @@ impl Config {
         let (registries, host) = (nachtwerk_workspace::REGISTRIES, hub.split('/').nth(2).unwrap_or_default());
         it.builder_hosts.iter_mut().for_each(|hosts| hosts.retain(|host| registries.contains(&host.as_str())));
         it.deployment.hosts.clear();
+        let made_up = |name: &str| Digest::of(name).0[..32].to_owned();
         for secrets in [&mut it.secrets, &mut it.deployment.secrets] {
             secrets.retain(|name, _| !it.counterparts.contains_key(name));
-            secrets.iter_mut().for_each(|(name, secret)| *secret = Secret::made_up(&Digest::of(name).0[..32]));
+            secrets.iter_mut().for_each(|(name, secret)| *secret = Secret::made_up(&made_up(name)));
         }
+        let variables = it.mcp.values_mut().flat_map(|server| &mut server.env).chain(&mut it.env);
+        variables.filter(|(name, value)| is_secret(name, value)).for_each(|(name, value)| *value = made_up(name));
         for variable in it.counterparts.keys() {
             it.env.insert(variable.clone(), format!("http://{host}/counterparts/{key}/{variable}"));
             [&mut it.hosts, &mut it.deployment.hosts]

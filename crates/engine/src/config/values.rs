@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nachtwerk_core::budget::{self, Micros};
 use regex::Regex;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use serde::Deserialize;
 
 use crate::{Error, Result, text_file};
@@ -40,11 +40,6 @@ impl TryFrom<String> for Secret {
 impl Secret {
     pub(super) fn made_up(value: &str) -> Self {
         Self::Address(value.into())
-    }
-
-    /// Of an address.
-    pub fn last_part(&self) -> Option<String> {
-        self.read("").ok()?.expose_secret().splitn(4, '/').nth(3).map(str::to_owned)
     }
 
     /// `purpose` completes "it should hold …".

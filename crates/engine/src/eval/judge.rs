@@ -82,7 +82,6 @@ impl Factory {
             own.inputs.digests.extend(build.map(|digest| (Type::BuildResult, digest.clone())));
             let judged = self.play(site, &own, &format!("{name}-of-{}", unmarked(id))).await?;
             let verdict = self.show(&judged).await?.steps.pop();
-            self.give_up(&judged).await?;
             if !verdict.as_ref().is_some_and(|step| matches!(step.outcome, "passed" | "approved")) {
                 return Ok(Some(format!(
                     "{name}: {}",

@@ -11,6 +11,7 @@ use std::time::Instant;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use nachtwerk_core::odds::{Odds, pass_all};
 use nachtwerk_core::run::{Event, Status};
+use nachtwerk_store::Filter;
 use nachtwerk_workspace::{Site, random_hex};
 use serde::{Deserialize, Serialize};
 
@@ -71,10 +72,23 @@ impl Suite {
         let paths =
             suite.cases.iter_mut().map(|case| &mut case.spec).chain([&mut suite.project]).chain(&mut suite.scenario);
         paths.for_each(|path| *path = config::resolve(&folder, &path));
-        match suite.cases.is_empty() {
-            true => Err(Error::Input(format!("{} has no case; add one under `[[cases]]`", path.display()))),
-            false => Ok(suite),
+        for graph in suite.variants.values_mut().filter_map(|variant| variant.get_mut("graph")) {
+            if let Some(file) = graph.as_str().map(|name| config::resolve(&folder, name)).filter(|file| file.is_file())
+            {
+                *graph = file.to_string_lossy().into_owned().into();
+            }
         }
+        let is_beyond = |case: &Case| {
+            matches!(case.ends, Some(Status::Queued | Status::Running | Status::Merged | Status::Cancelled))
+        };
+        let why = match () {
+            () if suite.cases.is_empty() => "it has no case; add one under `[[cases]]`",
+            () if suite.cases.iter().any(is_beyond) => {
+                "a trial `ends` as delivered, rejected, split, done, escalated or waiting"
+            }
+            () => return Ok(suite),
+        };
+        Err(Error::Input(format!("{}: {why}", path.display())))
     }
 
     /// For each variant, an order for each case. Nothing is spent unless all can be made.
@@ -88,8 +102,9 @@ impl Suite {
         for (variant, changes) in self.variants.clone().into_iter().chain(only) {
             let text = toml::Table::from_iter(own.clone().into_iter().chain(changes)).to_string();
             let project = Project::parse(&self.project, &text, &name);
-            let mut project =
-                project.map_err(|error| Error::Input(format!("the variant `{variant}` does not fit: {error}")))?;
+            let mut project = project.map_err(|error| {
+                Error::Input(format!("with the keys of the variant `{variant}`, the project is wrong: {error}"))
+            })?;
             let scripts = self.cases.iter().filter_map(|case| case.judge_counterparts.clone());
             project.deployment.commands.extend(scripts.map(|script| (script.clone(), script)));
             let orders = Order::for_specs(config, config.swap(project, true)?, &specs).await?;
@@ -101,8 +116,34 @@ impl Suite {
 }
 
 impl Factory {
-    /// `reset` gives the project's counterparts a fresh start. They have one state, so such trials take turns.
-    pub async fn evaluate(self: &Arc<Self>, suite: &Suite, k: u32, reset: impl AsyncFn()) -> Result<Vec<Evaluation>> {
+    /// `reset` gives the project's counterparts a fresh start. Whether it ends or `stop` comes, no trial is left under way.
+    pub async fn evaluate(
+        self: &Arc<Self>,
+        suite: &Suite,
+        k: u32,
+        reset: impl AsyncFn(),
+        stop: impl Future,
+    ) -> Result<Vec<Evaluation>> {
+        let tag = random_hex(3);
+        let result = tokio::select! {
+            result = self.play_all(suite, k, &tag, reset) => result,
+            _ = stop => Err(Error::Input("the evaluation was interrupted; start it again".into())),
+        };
+        for feature in
+            self.store.features(Filter::UnderWay("")).await?.iter().filter(|it| it.simulated && it.queue.contains(&tag))
+        {
+            self.record_if_legal(feature, &Event::Cancelled, Default::default()).await?;
+        }
+        result
+    }
+
+    async fn play_all(
+        self: &Arc<Self>,
+        suite: &Suite,
+        k: u32,
+        tag: &str,
+        reset: impl AsyncFn(),
+    ) -> Result<Vec<Evaluation>> {
         let (config, mut all) = (self.config(), Vec::new());
         let (variants, site) = (suite.orders(&config).await?, Worker::prepare(self).await?);
         for (variant, orders) in variants {
@@ -112,8 +153,9 @@ impl Factory {
                 if !project.counterparts.is_empty() {
                     reset().await;
                 }
-                self.trial(&site, case, order).await
+                self.trial(&site, case, order, tag).await
             };
+            // Counterparts have one state.
             let width = if project.counterparts.is_empty() { config.slots() } else { 1 };
             let trials: Vec<_> = stream::iter(each).map(trial).buffered(width).try_collect().await?;
             let mut calls = Vec::new();
@@ -136,13 +178,13 @@ impl Factory {
         Ok(all)
     }
 
-    async fn trial(self: &Arc<Self>, site: &Arc<Site>, case: &Case, order: &Order) -> Result<Trial> {
+    async fn trial(self: &Arc<Self>, site: &Arc<Site>, case: &Case, order: &Order, tag: &str) -> Result<Trial> {
         let started = Instant::now();
-        let id =
-            self.play(site, order, &format!("{}-{}-{}", random_hex(3), order.project.plain_name(), order.name)).await?;
+        let id = self
+            .play(site, order, &format!("{tag}{}-{}-{}", random_hex(3), order.project.plain_name(), order.name))
+            .await?;
         let seconds = started.elapsed().as_secs_f64();
         let failure = self.judge(site, case, order, &id).await?;
-        self.give_up(&id).await?;
         tracing::info!("{id}: the trial {}", failure.as_ref().map_or("passed".into(), |why| format!("failed: {why}")));
         Ok(Trial { case: order.name.clone(), feature: id, seconds, failure })
     }
@@ -151,18 +193,7 @@ impl Factory {
     async fn play(self: &Arc<Self>, site: &Arc<Site>, order: &Order, name: &str) -> Result<String> {
         let id = self.start_foreground(order, name.parse().ok()).await?;
         let shift = Shift::Foreground { feature: id.clone(), project: order.project.clone() };
-        Worker::new(self.clone(), site.clone(), shift).work().await;
+        Arc::new(Worker::new(self.clone(), site.clone(), shift)).work().await;
         Ok(id)
-    }
-
-    /// Nobody is to answer a trial's question.
-    async fn give_up(&self, id: &str) -> Result<()> {
-        for id in self.parts_of(id).await?.iter().map(|part| part.id.as_str()).chain([id]) {
-            let feature = self.feature(id).await?;
-            if !feature.status.has_ended() {
-                self.record(&feature, &Event::Cancelled, &Default::default()).await?;
-            }
-        }
-        Ok(())
     }
 }

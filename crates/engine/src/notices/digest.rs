@@ -34,6 +34,15 @@ impl Factory {
         let moved: HashSet<_> =
             features.iter().filter(|it| it.updated_at >= since && !it.held).map(|it| it.project.clone()).collect();
         let (summaries, costs) = (self.summaries(features).await?, self.store.costs(None, false, since..now).await?);
+        // Real money is real news, also if only a rehearsal has spent it.
+        for row in
+            costs.iter().filter(|row| !row.simulated && row.project.starts_with(SIMULATED) && !self.only_simulates())
+        {
+            config
+                .routes(None)
+                .into_iter()
+                .for_each(|route| _ = routes.entry((route, false)).or_default().insert(unmarked(&row.project).into()));
+        }
         for ((route, is_simulated), projects) in routes {
             let own: Vec<_> = summaries.iter().filter(|it| projects.contains(&it.project)).collect();
             let mut message = digest(&own, moved.is_disjoint(&projects), is_projects(&route));

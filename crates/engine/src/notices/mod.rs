@@ -88,6 +88,9 @@ impl Factory {
         match notice.channel.split_once('#').and_then(|(project, number)| Some((project, number.parse().ok()?))) {
             Some((project, number)) => {
                 let project = self.project(project)?;
+                if project.simulated != notice.simulated {
+                    return Err(Failure::Passing { cause: "its project is simulated now".into(), pause: None }.into());
+                }
                 let github = project.github()?.ok_or_else(|| lasting("its project is no longer on GitHub"))?;
                 let post = async { Ok(github.comment(number, &notice.id, &message.text).await?) };
                 // A token can be replaced, and replies count only below the question's comment.

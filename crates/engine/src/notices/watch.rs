@@ -52,7 +52,7 @@ impl Watch {
 
         let mut work = factory.summaries(features).await?;
         work.retain(|it| it.is_due && !it.paused && it.simulated == simulates);
-        let progress = factory.store.last_change().await?;
+        let progress = factory.store.last_change(simulates).await?;
         self.standstill = self
             .standstill
             .filter(|(known, _)| *known == progress)

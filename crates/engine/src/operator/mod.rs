@@ -6,6 +6,7 @@ mod feed;
 mod figures;
 mod inspect;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use nachtwerk_core::run::{Event, Illegal, Status};
@@ -229,6 +230,15 @@ impl Operator {
         }
     }
 
+    /// A project that has become simulated may still have real features.
+    fn names(&self, project: &str) -> BTreeSet<String> {
+        (!self.factory.only_simulates())
+            .then(|| project.to_owned())
+            .into_iter()
+            .chain([self.factory.name_of(project)])
+            .collect()
+    }
+
     pub async fn log(&self, action: &str, subject: &str, client: &str) -> Result<()> {
         let [author, action, subject, client] = [&*self.name, action, subject, client].map(str::to_owned);
         Ok(self.factory.store.add_deed(&Deed { author, action, subject, client, ..Deed::default() }).await?)
@@ -295,10 +305,16 @@ impl Operator {
             None if self.client.is_some() => {
                 return Err(Error::Forbidden("this token is for one client; name its project".into()));
             }
+            None if self.factory.only_simulates() => {
+                return Err(Error::Input("that would reach real work too; name a project or a feature".into()));
+            }
             _ => None,
         };
-        let scope = project.map_or(Scope::All, |name| Scope::Project(self.factory.name_of(name)));
-        self.factory.store.set_paused(&scope, paused).await?;
+        let scopes =
+            project.map_or(vec![Scope::All], |name| self.names(name).into_iter().map(Scope::Project).collect());
+        for scope in scopes {
+            self.factory.store.set_paused(&scope, paused).await?;
+        }
         self.log(if paused { "pause" } else { "resume" }, project.unwrap_or("all"), &client.unwrap_or_default())
             .await?;
         self.pauses().await
@@ -378,14 +394,15 @@ impl Operator {
 
     /// All that is under way or has an open pull request, and the latest of the rest; with `all`, every feature.
     pub async fn status(&self, project: Option<&str>, all: bool) -> Result<Vec<Summary>> {
-        let project = project.map(|name| self.factory.name_of(name));
-        let project = project.as_deref();
-        let filter = if all {
-            project.map_or(Filter::All, Filter::Project)
-        } else {
-            Filter::Recent(project.unwrap_or_default())
-        };
-        let mut features = self.factory.store.features(filter).await?;
+        let mut features = Vec::new();
+        for name in project.map_or([String::new()].into(), |name| self.names(name)) {
+            let filter = match all {
+                true if name.is_empty() => Filter::All,
+                true => Filter::Project(&name),
+                false => Filter::Recent(&name),
+            };
+            features.extend(self.factory.store.features(filter).await?);
+        }
         features.retain(|feature| self.covers(&feature.client));
         if features.is_empty() && project.is_some() {
             self.project(project)?;

@@ -84,7 +84,8 @@ impl Account {
             Pause { scope, cause, ends_at: None, asked_by: Some(step.feature.id.clone()) }
         };
         let asks = pause.asked_by.is_some();
-        if asks && !step.feature.queue.is_empty() {
+        // Nobody would hear of a question for which real work waits.
+        if asks && (!step.feature.queue.is_empty() || step.feature.simulated != self.model.simulated) {
             return Ok(Halt::environment(format!("{cause}\n{ADVICE}")));
         }
         Ok(match patiently(|| store.pause(&pause)).await? && asks {

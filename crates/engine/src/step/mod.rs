@@ -65,6 +65,15 @@ impl From<Halt> for Done {
     }
 }
 
+impl Done {
+    pub fn note(text: &str) -> Self {
+        let blob = Blob::json(&text);
+        let artifacts = [(Type::Note, blob.digest.clone())].into();
+        let end = StepEnd::Finished(Finish { outcomes: vec![Outcome::Passed], artifacts, ..Finish::default() });
+        Self { end, blobs: vec![blob], ..Halt::fault("").into() }
+    }
+}
+
 /// What a node's kind made.
 struct Made {
     result: std::result::Result<Finish, Halt>,

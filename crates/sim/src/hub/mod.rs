@@ -68,6 +68,12 @@ impl Hub {
         Ok((url, hub))
     }
 
+    /// Has the simulators at `url` delete all their state.
+    pub async fn purge(url: &str) -> Result<(), reqwest::Error> {
+        let sent = reqwest::Client::builder().no_proxy().build()?.post(format!("{url}/purge")).send().await;
+        sent.and_then(reqwest::Response::error_for_status).map(drop).map_err(reqwest::Error::without_url)
+    }
+
     /// Each starts afresh with its next request.
     pub async fn reset_counterparts(&self) {
         self.counterparts.stop().await;
@@ -89,9 +95,15 @@ impl Hub {
                     receiver::read(&call.path, call.parts.headers, String::from_utf8_lossy(&call.body).into())?;
                 Ok(("ok".into_response(), received.body))
             }
-            "github" => {
+            "purge" => {
+                self.reset_counterparts().await;
+                let removed = if self.folder.exists() { fs::remove_dir_all(&self.folder) } else { Ok(()) };
+                Ok((removed.map_err(broken)?.into_response(), Value::Null))
+            }
+            "github" | "git" => {
+                let head = serde_json::from_slice::<Value>(&call.body).map(|body| json!({ "head": body["head"] }));
                 let answered = tokio::task::spawn_blocking(move || self.github(folder, call)).await;
-                Ok((answered.map_err(broken)?.map_err(broken)?, Value::Null))
+                Ok((answered.map_err(broken)?.map_err(broken)?, head.unwrap_or_default()))
             }
             variable => Ok((self.counterparts.relay(folder, variable, call).await.map_err(broken)?, Value::Null)),
         }
@@ -159,12 +171,13 @@ fn route<'a>(path: &'a str, secret: &str) -> Option<(&'a str, &'a str, &'a str)>
     let (first, rest) = next(path)?;
     let (second, rest) = next(rest)?;
     let (to, project, rest) = match second {
-        "model" | "notices" if first == secret => (second, "", rest),
-        "github" if first == secret => next(rest).map(|(project, rest)| (second, project, rest))?,
+        "model" | "notices" | "purge" if first == secret => (second, "", rest),
+        "github" if first == secret => next(rest)
+            .map(|(project, rest)| (if rest.starts_with("/repo.git/") { "git" } else { second }, project, rest))?,
         _ if first == "counterparts" => next(rest).map(|(variable, rest)| (variable, second, rest))?,
         _ => return None,
     };
-    let is_own = ["model", "notices", "github"].contains(&to);
+    let is_own = to.contains(char::is_lowercase);
     (is_own == (first == secret) && !project.contains('.')).then_some((to, project, rest))
 }
 

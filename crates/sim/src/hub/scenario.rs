@@ -34,7 +34,7 @@ pub struct Scenario {
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Fault {
-    /// `model`, `github`, `notices`, or a counterpart's variable.
+    /// `model`, `github`, `git`, `notices`, or a counterpart's variable.
     at: String,
     pub does: Kind,
     /// Only requests whose method and path hold this.
@@ -87,12 +87,12 @@ impl Scenario {
     pub fn check(&self) -> Result<(), String> {
         for (Fault { at, does, chance, text, set, status, .. }, number) in self.faults.iter().zip(1..) {
             let why = match (at.as_str(), does) {
-                _ if !["model", "github", "notices"].contains(&at.as_str()) && *at != at.to_uppercase() => {
-                    "`at` must be `model`, `github`, `notices` or a counterpart's variable"
+                _ if !["model", "github", "git", "notices"].contains(&at.as_str()) && *at != at.to_uppercase() => {
+                    "`at` must be `model`, `github`, `git`, `notices` or a counterpart's variable"
                 }
                 _ if chance.is_some_and(|chance| !(0.0..=1.0).contains(&chance)) => "`chance` must be from 0 to 1",
                 _ if status.is_some_and(|status| !(200..600).contains(&status)) => "`status` must be from 200 to 599",
-                ("notices", Kind::Wrong | Kind::Poison) => "nobody reads a receiver's reply; choose another fault",
+                ("notices" | "git", Kind::Wrong | Kind::Poison) => "no agent reads these replies; choose another fault",
                 (_, Kind::Poison) if text.is_empty() => "it needs a `text`",
                 (at, Kind::Wrong) if at != "model" && set.is_empty() => "it needs the fields to `set`",
                 _ => continue,
@@ -140,7 +140,7 @@ impl Fault {
             return cut_off();
         }
         let body = match self.text.as_str() {
-            "" => "<html><h1>Service Unavailable</h1></html>".to_owned(),
+            "" => "<html><h1>Refused</h1></html>".to_owned(),
             text => json!({ "message": text, "error": { "message": text } }).to_string(),
         };
         let failure = Failure::new(self.status.unwrap_or(503), body);

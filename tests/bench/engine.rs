@@ -161,18 +161,23 @@ pub fn measure() {
         let row = Row::new(format!("From start to the first no-op step, on an empty {database}"), start, "ms", "10x");
         Row { floor: None, ..compare(row, &theirs, |it| it["cold_start_ms"].as_f64().unwrap()) }.print();
 
-        let (memory, cpu) = crate::steps::idle(&databases()[number].1);
-        let row = Row::new(format!("Idle daemon, {database}, at {cpu:.1}% of a core"), memory, "MiB", "20 MiB");
+        let [memory, own, cpu] = crate::steps::idle(&databases()[number].1);
+        let row = Row::new(
+            format!("Idle daemon, {database}, at {cpu:.1}% of a core; {own:.1} MiB are no file's pages"),
+            memory,
+            "MiB",
+            "20 MiB",
+        );
         Row { floor: None, ..compare(row, &theirs, |it| it["idle_rss_mib"].as_f64().unwrap()) }.print();
     }
     if databases().len() > 1 {
         let drain = |workers: usize| {
-            ours(1, 500, 7, "slots = 8", |folder| {
-                time(&mut command(folder, 500, 7, false));
+            ours(1, 2000, 7, "slots = 8", |folder| {
+                time(&mut command(folder, 2000, 7, false));
                 let started = Instant::now();
                 let all: Vec<_> = (0..workers).map(|_| command(folder, 0, 7, true).spawn().unwrap()).collect();
                 assert!(all.into_iter().all(|worker| worker.wait_with_output().unwrap().status.success()));
-                started.elapsed().as_secs_f64() * 1000.0 / 3500.0
+                started.elapsed().as_secs_f64() * 1000.0 / 14_000.0
             })
         };
         Row {

@@ -55,8 +55,8 @@ fn daemon_until(command: &mut Command, end: &str, count: usize) -> (f64, f64) {
     daemon.kill().and_then(|()| daemon.wait()).map(|_| figures).unwrap()
 }
 
-/// Resident MiB and the share of one core in percent, after the daemon has run one feature.
-pub fn idle(database: &Option<String>) -> (f64, f64) {
+/// Resident MiB, the anonymous ones among them, and the share of one core in percent, after the daemon has run one feature.
+pub fn idle(database: &Option<String>) -> [f64; 3] {
     let scratch = tempfile::tempdir().unwrap();
     let folder = scratch.path();
     prepare(folder, 20);
@@ -80,7 +80,11 @@ pub fn idle(database: &Option<String>) -> (f64, f64) {
     std::thread::sleep(IDLE + Duration::from_secs(2));
     let before = used();
     std::thread::sleep(IDLE);
-    let figures = (mebibytes(&daemon, "VmRSS"), (used() - before) / IDLE.as_nanos() as f64 * 100.0);
+    let figures = [
+        mebibytes(&daemon, "VmRSS"),
+        mebibytes(&daemon, "RssAnon"),
+        (used() - before) / IDLE.as_nanos() as f64 * 100.0,
+    ];
     daemon.kill().and_then(|()| daemon.wait()).map(|_| figures).unwrap()
 }
 

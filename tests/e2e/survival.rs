@@ -246,6 +246,7 @@ async fn d12_without_its_database_a_worker_stops_its_agent_and_goes_on_later(mut
 async fn d12_a_lost_reply_to_a_commit_doubles_no_step_and_no_call() {
     let mut world = World::on_postgres().await;
     let provider = world.model(vec![rule("", [implement(), done()])]).await;
+    world.configure("lease = '8s'");
     world.project(&[BUILDER, DELIVERY].concat(), "checks = ['true']");
     world.ok("submit hello.md --now");
     let wire = Wire::lay(&world).await;

@@ -21,6 +21,9 @@ pub fn line(text: &str, limit: usize) -> String {
 
 /// `text` without the control characters that would drive a terminal or be refused by Postgres.
 pub fn printable(text: &str) -> String {
+    if text.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n' | b'\t')) {
+        return text.to_owned();
+    }
     let mut pieces = text.split("\x1b[");
     let first = pieces.next();
     // What is left of a colour code would only be noise.

@@ -1,17 +1,17 @@
 //! Decide, commit, then act: every change to a feature goes through [`Factory::record`].
 //!
-//! A run's state is its events replayed. The state kept here is only a head start: it is brought up to date before
-//! each decision, and the store refuses a decision that another process has overtaken.
+//! A run's state is its events replayed. The state kept here is only a head start: the store refuses a decision that
+//! another process has overtaken, and the events are then read again.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::{Blob, Intake, Spec, Type};
 use nachtwerk_core::graph::Graph;
 use nachtwerk_core::run::{Effect, Event, Run, Status, Terms};
-use nachtwerk_store::{Change, Delivery, Feature, Lease, NewRun, Notice, Presence, Store};
+use nachtwerk_store::{Change, Claimant, Delivery, Feature, Lease, NewRun, Notice, Presence, Store};
 use nachtwerk_workspace::Workspace;
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
@@ -23,16 +23,20 @@ use crate::{Error, Result};
 /// How long a run's state and workspace are kept while none of its steps runs here.
 const IDLE: Duration = Duration::from_mins(10);
 
+const KEPT_GRAPHS: usize = 16;
+
 pub struct Factory {
     pub(crate) settings: config::Live,
     pub(crate) store: Store,
     /// Tells feeds that an event is recorded.
     pub(crate) changed: watch::Sender<()>,
+    /// Tells the worker that there is more to claim than it has taken.
+    pub(crate) forked: Notify,
     /// Tells the sender that the outbox has more.
     pub(crate) posted: Notify,
     /// The projects that a webhook has asked us to look at.
     pub(crate) woken: Mutex<HashSet<String>>,
-    graphs: Mutex<HashMap<Digest, Weak<Graph>>>,
+    graphs: Mutex<VecDeque<(Digest, Arc<Graph>)>>,
     live: Mutex<HashMap<String, (Instant, Arc<Live>)>>,
 }
 
@@ -55,6 +59,8 @@ pub(crate) struct With<'a> {
     pub model: &'a str,
     /// The run that takes the place of this one.
     pub next: Option<&'a Start>,
+    /// The worker, if it wants another step.
+    pub claimant: Option<Claimant<'a>>,
 }
 
 /// What a run is given besides its spec.
@@ -99,6 +105,7 @@ impl Factory {
         Ok(Arc::new(Self {
             settings: config::Live::new(config),
             store,
+            forked: Notify::new(),
             posted: Notify::new(),
             changed: watch::Sender::new(()),
             woken: Mutex::default(),
@@ -160,11 +167,13 @@ impl Factory {
         }
     }
 
-    /// The graph that a run has pinned.
+    /// The graph that a run has pinned. Reading and proving it costs more than a step, so the latest few are kept.
     pub(crate) async fn graph(&self, run: &str) -> Result<Arc<Graph>> {
         let digest = self.store.graph_of(run).await?;
-        if let Some(graph) = self.graphs.lock().expect("no holder panics").get(&digest).and_then(Weak::upgrade) {
-            return Ok(graph);
+        if let Some((_, graph)) =
+            self.graphs.lock().expect("no holder panics").iter().find(|(known, _)| *known == digest)
+        {
+            return Ok(graph.clone());
         }
         let source: nachtwerk_core::graph::Source = self.store.artifact(&digest).await?;
         let pinned = Graph::from_source(&source);
@@ -173,27 +182,36 @@ impl Factory {
             text: source.text,
             faults,
         })?);
-        self.graphs.lock().expect("no holder panics").insert(digest, Arc::downgrade(&graph));
+        let mut kept = self.graphs.lock().expect("no holder panics");
+        kept.push_front((digest, graph.clone()));
+        kept.truncate(KEPT_GRAPHS);
         Ok(graph)
     }
 
-    /// Applies `event` to the feature's run and records it with all that follows, in one transaction.
-    pub(crate) async fn record(&self, feature: &Feature, event: &Event, with: &With<'_>) -> Result<Status> {
+    /// Applies `event` to the feature's run and records it with all that follows, in one transaction. Returns the status,
+    /// and the step that was claimed with it.
+    pub(crate) async fn record(
+        &self,
+        feature: &Feature,
+        event: &Event,
+        with: &With<'_>,
+    ) -> Result<(Status, Option<Lease>)> {
         let live = self.live(&feature.run);
         let mut known = live.run.lock().await;
         let result = loop {
             // Taken out, so that a state that was never recorded is never used again.
-            let mut run = match known.take() {
-                Some(run) => run,
-                None => Run::new(self.graph(&feature.run).await?),
+            let (is_fresh, mut run) = match known.take() {
+                Some(run) => (false, run),
+                None => (true, self.replay(feature).await?),
             };
             match self.decide(feature, &mut run, event, with).await {
                 Err(Error::Store(nachtwerk_store::Error::Conflict)) => {}
+                Err(Error::Illegal { .. }) if !is_fresh => {}
                 Err(error) => break Err(error),
-                Ok(()) => break Ok(known.insert(run).status()),
+                Ok(next) => break Ok((known.insert(run).status(), next)),
             }
         };
-        if !matches!(result, Ok(Status::Running)) {
+        if !matches!(result, Ok((Status::Running, _))) {
             self.live.lock().expect("no holder panics").remove(&feature.run);
         }
         result
@@ -207,22 +225,17 @@ impl Factory {
         }
     }
 
-    async fn catch_up(&self, feature: &Feature, run: &mut Run) -> Result<()> {
-        for earlier in self.store.events(&feature.run, run.events()).await? {
+    /// The state of a feature's run, from its events.
+    pub(crate) async fn replay(&self, feature: &Feature) -> Result<Run> {
+        let mut run = Run::new(self.graph(&feature.run).await?);
+        for earlier in self.store.events(&feature.run, 0).await? {
             run.apply(&earlier)
                 .map_err(|illegal| nachtwerk_store::Error::Corrupt(format!("{}: {illegal}", feature.run)))?;
         }
-        Ok(())
+        Ok(run)
     }
 
-    /// The state of a feature's run, to look at.
-    pub(crate) async fn replay(&self, feature: &Feature) -> Result<Run> {
-        let mut run = Run::new(self.graph(&feature.run).await?);
-        self.catch_up(feature, &mut run).await.map(|()| run)
-    }
-
-    async fn decide(&self, feature: &Feature, run: &mut Run, event: &Event, with: &With<'_>) -> Result<()> {
-        self.catch_up(feature, run).await?;
+    async fn decide(&self, feature: &Feature, run: &mut Run, event: &Event, with: &With<'_>) -> Result<Option<Lease>> {
         let effects = run.apply(event).map_err(|source| Error::Illegal { feature: feature.id.clone(), source })?;
         let mut parts = self.parts(feature, run, with.blobs).await?;
         if let Some(spec) = self.load::<Spec>(run.successor()).await? {
@@ -247,24 +260,31 @@ impl Factory {
         for part in parts.iter().chain(with.next) {
             changes.push(self.first_change(part, &none).await?);
         }
-        self.commit(&changes).await
+        self.commit(&changes, with.claimant).await
     }
 
-    async fn commit(&self, changes: &[Change<'_>]) -> Result<()> {
+    async fn commit(&self, changes: &[Change<'_>], next: Option<Claimant<'_>>) -> Result<Option<Lease>> {
         Point::Deciding.pass();
-        self.store.record(changes).await?;
+        let next = self.store.record(changes, next).await?;
         Point::Recorded.pass();
         self.changed.send_replace(());
+        let started = changes.iter().flat_map(|change| &change.effects).filter(|it| matches!(it, Effect::Start(_)));
+        if started.count() > usize::from(next.is_some()) {
+            self.forked.notify_one();
+        }
         if changes.iter().any(|change| !change.notices.is_empty()) {
             self.posted.notify_one();
         }
-        Ok(())
+        Ok(next)
     }
 
     /// For notices that report no change of state.
     pub(crate) async fn post(&self, notices: impl IntoIterator<Item = Notice>, simulated: bool) -> Result<()> {
-        self.store.post(&Vec::from_iter(notices), simulated).await?;
-        self.posted.notify_one();
+        let notices = Vec::from_iter(notices);
+        if !notices.is_empty() {
+            self.store.post(&notices, simulated).await?;
+            self.posted.notify_one();
+        }
         Ok(())
     }
 
@@ -299,7 +319,7 @@ impl Factory {
     }
 
     pub(crate) async fn start(&self, start: &Start) -> Result<()> {
-        self.commit(&[self.first_change(start, &With::default()).await?]).await
+        self.commit(&[self.first_change(start, &With::default()).await?], None).await.map(drop)
     }
 
     async fn first_change<'a>(&self, start: &'a Start, none: &'a With<'a>) -> Result<Change<'a>> {

@@ -68,9 +68,10 @@ impl Factory {
 
     /// Queues specs for the daemon, and returns each one's feature.
     pub async fn submit(&self, orders: &[Order], now: bool) -> Result<Vec<(String, Submitted)>> {
-        let mut ids = HashMap::new();
+        let (mut ids, mut places) = (HashMap::new(), Vec::new());
         for order in orders {
             let (id, submitted) = self.place(order).await?;
+            places.push((id.clone(), submitted));
             if submitted == Submitted::New {
                 order.refuse_taken_branch(&id).await?;
             }
@@ -81,14 +82,11 @@ impl Factory {
             }
         }
         let (mut all, due_from) = (Vec::new(), if now { 0 } else { self.store.now().await? });
-        for order in orders {
+        for (order, (mut id, mut submitted)) in orders.iter().zip(places) {
             // Another process may take the place between the look and the write.
-            let (id, submitted) = loop {
-                let (id, submitted) = self.place(order).await?;
-                if submitted != Submitted::New || self.queue(order, &id, "", due_from).await? {
-                    break (id, submitted);
-                }
-            };
+            while submitted == Submitted::New && !self.queue(order, &id, "", due_from).await? {
+                (id, submitted) = self.place(order).await?;
+            }
             if submitted != Submitted::New {
                 self.submit_again(&self.feature(&id).await?, order, now).await?;
             }

@@ -312,8 +312,7 @@ impl Factory {
 
     pub async fn show(&self, id: &str) -> Result<Detail> {
         let feature = self.feature(id).await?;
-        // While it is held, the graph is read and proven only once.
-        let (steps, _graph) = (self.store.steps(id).await?, self.graph(&feature.run).await?);
+        let steps = self.store.steps(id).await?;
         let spec = self.load::<Spec>(feature.spec.as_ref()).await?;
         let acceptance = self.acceptance(&feature, spec.as_ref(), &steps).await?;
         let escalations = self.store.escalations(&feature.run).await?.into_iter();

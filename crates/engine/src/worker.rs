@@ -178,78 +178,97 @@ impl Worker {
         check_space(&self.factory.config(), &self.site).is_ok()
     }
 
+    fn queue(&self) -> &str {
+        if let Shift::Foreground { feature, .. } = &self.shift { feature } else { "" }
+    }
+
+    /// None unless it may start a step beside `others`.
+    fn claimant<'a>(&'a self, others: usize, busy: &'a [i64]) -> Option<Claimant<'a>> {
+        let (config, queue) = (self.factory.config(), self.queue());
+        let limit = config.concurrency.map(usize::from).filter(|_| queue.is_empty());
+        let claimant = Claimant { queue, worker: self.site.worker(), busy, limit, only_simulated: config.switches.all };
+        (others < config.slots() && !self.drain.is_cancelled() && self.has_room()).then_some(claimant)
+    }
+
+    fn busy(&self) -> Vec<i64> {
+        self.running.borrow().keys().copied().collect()
+    }
+
     async fn run_steps(self: &Arc<Self>) {
-        let queue = if let Shift::Foreground { feature, .. } = &self.shift { feature } else { "" };
-        let (store, only_simulated) = (&self.factory.store, self.factory.only_simulates());
-        let (mut steps, mut troubles) = (JoinSet::new(), Troubles::default());
+        let (store, mut slots, mut troubles) = (&self.factory.store, JoinSet::new(), Troubles::default());
         loop {
-            let (config, has_room) = (self.factory.config(), self.has_room());
-            let (slots, limit) = (config.slots(), config.concurrency.map(usize::from).filter(|_| queue.is_empty()));
-            while steps.len() < slots && has_room && !self.drain.is_cancelled() {
-                let busy: Vec<_> = self.running.borrow().keys().copied().collect();
-                let claimed = store
-                    .claim(Claimant { queue, worker: self.site.worker(), busy: &busy, limit, only_simulated })
-                    .await
-                    .map_err(Error::from);
+            while let Some(claimant) = self.claimant(slots.len(), &self.busy()) {
+                let claimed = store.claim(claimant).await.map_err(Error::from);
                 let Some(Some(lease)) = troubles.note("claiming steps", claimed) else { break };
-                Point::Claimed.pass();
-                steps.spawn(self.clone().attend(Arc::new(lease)));
+                slots.spawn(self.clone().fill_slot(lease));
             }
-            if steps.is_empty() {
-                let may_leave = !matches!(self.shift, Shift::Daemon);
+            if slots.is_empty() {
+                let is_idle =
+                    async { matches!(store.has_work(self.queue(), self.factory.only_simulates()).await, Ok(false)) };
                 if self.drain.is_cancelled()
-                    || (may_leave && (!has_room || matches!(store.has_work(queue, only_simulated).await, Ok(false))))
+                    || (!matches!(self.shift, Shift::Daemon) && (!self.has_room() || is_idle.await))
                 {
                     return;
                 }
             }
             tokio::select! {
-                Some(_) = steps.join_next() => {}
-                () = self.drain.cancelled(), if steps.is_empty() => {}
+                Some(_) = slots.join_next() => {}
+                () = self.factory.forked.notified() => {}
+                () = self.drain.cancelled(), if slots.is_empty() => {}
                 () = sleep(POLL.min(self.backoff())) => {}
             }
         }
     }
 
-    async fn attend(self: Arc<Self>, lease: Arc<Lease>) {
-        let span = tracing::info_span!("step", feature = lease.feature, run = lease.run, step = lease.step());
-        let attended = async {
-            let (feature, task) = (self.factory.feature(&lease.feature).await?, lease.task()?);
-            let name = format!(
-                "{}: {}{}",
-                feature.id,
-                task.node,
-                if task.round > 1 { format!(" (round {})", task.round) } else { String::new() }
-            );
-            self.running.send_modify(|running| drop(running.insert(lease.step(), name.clone())));
-            let started = Instant::now();
-            let done = tokio::select! {
-                done = self.execute(&feature, &task, &lease) => done,
-                lost = self.hold(&lease) => return Err(lost.into()),
-                () = self.abort.cancelled() => return Ok(self.factory.store.release(&lease).await?),
-            };
-            let status = self.finish(&feature, &task, &lease, &done).await?;
-            let (outcome, summary) = done.end.describe();
-            let why =
-                if done.is_private || summary.is_empty() { String::new() } else { format!(": {}", line(summary, 160)) };
-            tracing::info!("{name} {outcome} in {:.1}s{why}", started.elapsed().as_secs_f32());
-            if !matches!(status, Status::Running | Status::Queued) {
-                tracing::info!("{}: {status}", feature.id);
+    /// Runs a step, and then each that is claimed as the one before is recorded.
+    async fn fill_slot(self: Arc<Self>, first: Lease) {
+        let (mut next, mut feature) = (Some(first), None);
+        while let Some(lease) = next.take().map(Arc::new) {
+            Point::Claimed.pass();
+            let span = tracing::info_span!("step", feature = lease.feature, run = lease.run, step = lease.step());
+            match self.attend(&lease, &mut feature).instrument(span).await {
+                Ok(claimed) => next = claimed,
+                Err(Error::Illegal { .. } | Error::Store(StoreError::LeaseLost)) => {
+                    tracing::info!(
+                        "{}: step {} was cancelled or has passed to another worker",
+                        lease.feature,
+                        lease.step()
+                    );
+                }
+                Err(error) => {
+                    tracing::error!("{}: step {} is left for another try: {error}", lease.feature, lease.step())
+                }
             }
-            Ok(())
-        };
-        match attended.instrument(span).await {
-            Ok(()) => {}
-            Err(Error::Illegal { .. } | Error::Store(StoreError::LeaseLost)) => {
-                tracing::info!(
-                    "{}: step {} was cancelled or has passed to another worker",
-                    lease.feature,
-                    lease.step()
-                );
-            }
-            Err(error) => tracing::error!("{}: step {} is left for another try: {error}", lease.feature, lease.step()),
+            self.running.send_modify(|running| drop(running.remove(&lease.step())));
         }
-        self.running.send_modify(|running| drop(running.remove(&lease.step())));
+    }
+
+    /// `known` is the feature of the step before, unless anything that steps read of it may have changed since.
+    async fn attend(&self, lease: &Arc<Lease>, known: &mut Option<Feature>) -> Result<Option<Lease>> {
+        let feature = match known.take().filter(|known| known.run == lease.run) {
+            Some(feature) => feature,
+            None => self.factory.feature(&lease.feature).await?,
+        };
+        let task = lease.task()?;
+        let round = if task.round > 1 { format!(" (round {})", task.round) } else { String::new() };
+        let name = format!("{}: {}{round}", feature.id, task.node);
+        self.running.send_modify(|running| drop(running.insert(lease.step(), name.clone())));
+        let started = Instant::now();
+        let done = tokio::select! {
+            done = self.execute(&feature, &task, lease) => done,
+            lost = self.hold(lease) => return Err(lost.into()),
+            () = self.abort.cancelled() => return Ok(self.factory.store.release(lease).await.map(|()| None)?),
+        };
+        let (status, next) = self.finish(&feature, &task, lease, &done).await?;
+        let (outcome, summary) = done.end.describe();
+        let why =
+            if done.is_private || summary.is_empty() { String::new() } else { format!(": {}", line(summary, 160)) };
+        tracing::info!("{name} {outcome} in {:.1}s{why}", started.elapsed().as_secs_f32());
+        if !matches!(status, Status::Running | Status::Queued) {
+            tracing::info!("{}: {status}", feature.id);
+        }
+        *known = Some(feature).filter(|feature| !feature.held && done.delivery.branch.is_none());
+        Ok(next)
     }
 
     async fn execute(&self, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {
@@ -290,10 +309,17 @@ impl Worker {
     }
 
     /// Records the step's end. The work is paid for, so it waits out a database that is down.
-    async fn finish(&self, feature: &Feature, task: &Task, lease: &Lease, done: &Done) -> Result<Status> {
+    async fn finish(
+        &self,
+        feature: &Feature,
+        task: &Task,
+        lease: &Lease,
+        done: &Done,
+    ) -> Result<(Status, Option<Lease>)> {
         let wait = if let StepEnd::Halted { halt: Halt::Fault { wait, .. }, .. } = done.end { wait } else { 0 };
         let pause = (self.backoff() * (1 << task.faults)).max(Duration::from_secs(wait).min(Duration::from_hours(24)));
-        let with = With {
+        let busy = self.busy();
+        let mut with = With {
             blobs: &done.blobs,
             step: Some((lease, &done.log)),
             delivery: done.delivery.clone(),
@@ -301,6 +327,7 @@ impl Worker {
             notices: &done.notices,
             model: &done.model,
             next: None,
+            claimant: self.claimant(busy.len().saturating_sub(1), &busy),
         };
         let event = Event::StepEnded { node: task.node.clone(), end: done.end.clone() };
         let mut troubles = Troubles::default();
@@ -311,6 +338,8 @@ impl Worker {
                 }
                 other => return other,
             };
+            // By the time that the database is back, it may be draining.
+            with.claimant = None;
             sleep(POLL).await;
         }
     }

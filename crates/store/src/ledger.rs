@@ -9,6 +9,7 @@ use nachtwerk_core::budget::{Amount, Micros, Usage};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::tallies::tally;
 use crate::{Lease, Measure, Result, Store, Turnstile, Tx, flag, text};
 
 #[derive(Clone, Copy, Default)]
@@ -114,8 +115,11 @@ impl Store {
         }
         if let Some(call) = entered.filter(|_| !booking.subscription) {
             let (measure, amount) = call.cost.map_or((Measure::UnpricedCalls, 1), |cost| (Measure::Cost, cost as i64));
-            self.tally(&mut tx, (&lease.feature, booking.simulated), measure, [booking.node, booking.model], amount)
-                .await?;
+            self.run(
+                &mut tx,
+                vec![tally(&lease.feature, booking.simulated, measure, [booking.node, booking.model], amount)],
+            )
+            .await?;
         }
         tx.commit().await?;
         Ok(standing)

@@ -13,6 +13,7 @@ mod outbox;
 mod pauses;
 mod record;
 mod results;
+mod script;
 mod steps;
 mod tallies;
 mod whole;
@@ -121,10 +122,17 @@ impl Store {
         };
         let place = parsed.map_or("(its address cannot be read; percent-encode the password)".to_owned(), show);
         // A worker that freezes inside a transaction must not keep its row locks.
-        // Compiling a query would take longer than running any of ours.
+        // Compiling or planning a query would take longer than running it. A plan that is made while a table is small is kept
+        // when it has grown, so it must go by the indexes.
         let patience = (lease / 3).min(Duration::from_secs(20)).as_millis();
-        let pool =
-            pool(url, 8, &format!("SET jit = off; SET idle_in_transaction_session_timeout = {patience}"), &place)?;
+        let pool = pool(
+            url,
+            8,
+            &format!(
+                "SET jit = off; SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET idle_in_transaction_session_timeout = {patience}"
+            ),
+            &place,
+        )?;
         // The pool would retry a refused connection until its timeout, and then hide the cause.
         let first = tokio::time::timeout(Duration::from_secs(10), sqlx::AnyConnection::connect(url)).await;
         let first = first.unwrap_or_else(|_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())));
@@ -169,7 +177,7 @@ impl Store {
     /// A query in which `{now}` and `{skip_locked}` stand for what the two databases spell differently.
     fn sql(&self, text: &str) -> Query {
         let (now, skip_locked) = match self.postgres {
-            true => ("CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000 AS BIGINT)", "FOR UPDATE SKIP LOCKED"),
+            true => ("CAST(date_part('epoch', clock_timestamp()) * 1000 AS BIGINT)", "FOR UPDATE SKIP LOCKED"),
             false => ("CAST(unixepoch('subsec') * 1000 AS BIGINT)", ""),
         };
         let fake = self.clock.as_ref().map(|clock| format!("CAST({} AS BIGINT)", clock.load(Ordering::Relaxed)));

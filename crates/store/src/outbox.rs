@@ -6,8 +6,9 @@ use std::time::Duration;
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::script::{Statement, Value, statement};
 use crate::steps::OVERLONG;
-use crate::{Query, Result, Store, flag, text};
+use crate::{Result, Store, flag};
 
 #[derive(Clone, Debug, Default)]
 pub struct Notice {
@@ -21,21 +22,19 @@ pub struct Notice {
     pub simulated: bool,
 }
 
-impl Store {
-    /// Its last argument, whether the notice is simulated, is left to the caller.
-    pub(crate) fn insert_notice(&self, notice: &Notice) -> Query {
-        self.sql("INSERT INTO outbox (name, channel, body, due_at, simulated) VALUES ($1, $2, $3, 0, $4) ON CONFLICT DO NOTHING")
-            .bind(text(&notice.id))
-            .bind(text(&notice.channel))
-            .bind(notice.body.clone())
+impl Notice {
+    pub(crate) fn insert(&self, simulated: bool) -> Statement {
+        let sql = "INSERT INTO outbox (name, channel, body, due_at, simulated) VALUES ($1, $2, $3, 0, $4) ON CONFLICT DO NOTHING";
+        statement!(sql, &self.id, &self.channel, Value::Text(self.body.clone()), simulated)
     }
+}
 
+impl Store {
     /// For a notice that reports no change of state.
     pub async fn post(&self, notices: &[Notice], simulated: bool) -> Result<()> {
-        for notice in notices {
-            self.insert_notice(notice).bind(i64::from(simulated)).execute(&self.write).await?;
-        }
-        Ok(())
+        let mut tx = self.begin().await?;
+        self.run(&mut tx, notices.iter().map(|notice| notice.insert(simulated)).collect()).await?;
+        Ok(tx.commit().await?)
     }
 
     /// Takes the first notice of some channel, if it is due. Unless it is settled, it is due again after a lease.

@@ -9,7 +9,9 @@ use nachtwerk_core::artifact::Blob;
 use nachtwerk_core::run::{Effect, Event, Status};
 use sqlx::Row;
 
-use crate::{Error, Feature, Lease, Measure, Notice, Result, Store, Tx, from_json, text, to_json};
+use crate::script::{Statement, Value, json, statement};
+use crate::tallies::tally;
+use crate::{Claimant, Error, Feature, Lease, Measure, Notice, Result, Store, from_json};
 
 /// What one level of priority is worth in milliseconds of waiting: more than any feature will.
 pub(crate) const PRIORITY: i64 = 1 << 42;
@@ -70,218 +72,43 @@ pub struct Delivery {
 
 impl Store {
     /// Records all of `changes` or none. A split has several: the parent's end and each child's start.
-    pub async fn record(&self, changes: &[Change<'_>]) -> Result<()> {
+    ///
+    /// A worker that has ended a step can claim its `next` with it, which saves a flush to disk.
+    pub async fn record(&self, changes: &[Change<'_>], next: Option<Claimant<'_>>) -> Result<Option<Lease>> {
         let mut tx = self.begin().await?;
         for change in changes {
-            self.advance(&mut tx, change).await?;
-            self.close(&mut tx, change).await?;
-            self.follow(&mut tx, change).await?;
-            self.count_in(&mut tx, change).await?;
-        }
-        // After all that can wait for a lock, so that an event's time is close to its commit.
-        for Change { feature, number, event, .. } in changes {
-            self.sql("INSERT INTO events (run, number, body, at, simulated) VALUES ($1, $2, $3, {now}, $4)")
-                .bind(feature.run.clone())
-                .bind(*number as i64)
-                .bind(to_json(event))
-                .bind(i64::from(feature.simulated))
-                .execute(&mut *tx)
-                .await?;
-        }
-        Ok(tx.commit().await?)
-    }
-
-    /// Updating the run's row first makes concurrent writers take turns.
-    async fn advance(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
-        let Change { feature, delivery, .. } = change;
-        let (number, simulated) = (change.number as i64, i64::from(feature.simulated));
-        if let Some(new) = &change.new_run {
-            self.start(tx, feature, new).await?;
-        }
-        let counted = self.sql("UPDATE runs SET events = $2 WHERE id = $1 AND events = $2 - 1");
-        if counted.bind(feature.run.clone()).bind(number).execute(&mut **tx).await?.rows_affected() == 0 {
-            return Err(Error::Conflict);
-        }
-        self.sql(
-            "UPDATE features SET status = $2, held = $3, reason = $4, commit_id = COALESCE($5, commit_id),
-                 branch = COALESCE($6, branch), pull_request = COALESCE($7, pull_request), onto = COALESCE($8, onto),
-                 updated_at = {now}
-             WHERE id = $1",
-        )
-        .bind(feature.id.clone())
-        .bind(change.status.as_str())
-        .bind(i64::from(change.held))
-        .bind(text(&change.reason))
-        .bind(delivery.commit.clone())
-        .bind(delivery.branch.clone())
-        .bind(delivery.pull_request.as_deref().map(text))
-        .bind(delivery.onto.clone())
-        .execute(&mut **tx)
-        .await?;
-        for blob in change.blobs {
-            self.sql("INSERT INTO blobs (digest, simulated, body) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING")
-                .bind(blob.digest.0.clone())
-                .bind(simulated)
-                .bind(blob.bytes.clone())
-                .execute(&mut **tx)
-                .await?;
-        }
-        Ok(())
-    }
-
-    async fn start(&self, tx: &mut Tx, feature: &Feature, new: &NewRun) -> Result<()> {
-        let query = match &new.after {
-            Some(_) => self.sql(
-                "UPDATE features SET run = $2, title = $3, spec = $4, spec_id = $5, dependencies = $6, onto = $7, queued_at = $8,
-                     due_from = $9, priority = $10, origin = $11, commit_id = NULLIF($15, ''), closed = 0,
-                     branch = NULLIF($13, ''), pull_request = NULLIF($14, '') WHERE id = $1 AND run = $12",
-            ),
-            None => self.sql(
-                "INSERT INTO features (id, run, title, spec, spec_id, dependencies, onto, queued_at, due_from, priority,
-                     origin, project, client, repository, queue, parent, simulated, status, held, updated_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, 'queued', 1, {now})
-                 ON CONFLICT DO NOTHING",
-            ),
-        };
-        let query = query
-            .bind(feature.id.clone())
-            .bind(feature.run.clone())
-            .bind(text(&feature.title))
-            .bind(feature.spec.clone().map(|digest| digest.0))
-            .bind(text(&feature.spec_id))
-            .bind(to_json(&feature.place.dependencies))
-            .bind(feature.delivery.onto.clone().unwrap_or_default())
-            .bind(feature.queued_at)
-            .bind(feature.place.due_from)
-            .bind(feature.place.priority)
-            .bind(to_json(&feature.origin));
-        let query = match &new.after {
-            Some(earlier) => [
-                &Some(earlier.clone()),
-                &feature.delivery.branch,
-                &feature.delivery.pull_request,
-                &feature.delivery.commit,
-            ]
-            .into_iter()
-            .fold(query, |query, value| query.bind(value.clone().unwrap_or_default())),
-            None => [&feature.project, &feature.client, &feature.repository, &feature.queue]
-                .into_iter()
-                .fold(query, |query, value| query.bind(text(value)))
-                .bind(feature.parent.clone())
-                .bind(i64::from(feature.simulated)),
-        };
-        self.sql("INSERT INTO shares (name) VALUES ($1) ON CONFLICT DO NOTHING")
-            .bind(feature.share())
-            .execute(&mut **tx)
-            .await?;
-        if query.execute(&mut **tx).await?.rows_affected() == 0 {
-            return Err(Error::Conflict);
-        }
-        self.sql("INSERT INTO runs (id, feature, graph, events, simulated) VALUES ($1, $2, $3, 0, $4)")
-            .bind(feature.run.clone())
-            .bind(feature.id.clone())
-            .bind(new.graph.0.clone())
-            .bind(i64::from(feature.simulated))
-            .execute(&mut **tx)
-            .await?;
-        Ok(())
-    }
-
-    /// Closes the step or the question that the event settles, and all steps of a run that has ended.
-    async fn close(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
-        if let (Some((lease, log)), Event::StepEnded { end, .. }) = (change.step, change.event) {
-            let closed = self
-                .sql("UPDATE steps SET open = 0, ended_at = {now}, result = $3, log = $4 WHERE id = $1 AND epoch = $2 AND open = 1")
-                .bind(lease.step)
-                .bind(lease.epoch)
-                .bind(to_json(end))
-                .bind(text(log));
-            if closed.execute(&mut **tx).await?.rows_affected() == 0 {
-                return Err(Error::LeaseLost);
+            if let Some(new) = &change.new_run
+                && self.run(&mut tx, start(change.feature, new)).await?[..2].contains(&0)
+            {
+                return Err(Error::Conflict);
+            }
+            let mut script = change.guards();
+            let guards = script.len();
+            // Other features' steps add to the same tallies, so those come late. After them nothing waits for a lock, and
+            // the event's time is close to its commit.
+            script.extend(
+                [change.closings(), change.effects(), change.tallies()].into_iter().flatten().chain([change.event()]),
+            );
+            match self.run(&mut tx, script).await {
+                // It has met the rows of the event that came in between.
+                Err(Error::Query(sqlx::Error::Database(error)))
+                    if error.is_unique_violation() || error.is_foreign_key_violation() =>
+                {
+                    return Err(Error::Conflict);
+                }
+                counts => match counts?[..guards] {
+                    [0, ..] => return Err(Error::Conflict),
+                    [_, 0] => return Err(Error::LeaseLost),
+                    _ => {}
+                },
             }
         }
-        if let Event::Answered(answer) = change.event {
-            let answered = self.sql("UPDATE escalations SET answer = $2 WHERE run = $1 AND answer IS NULL");
-            answered.bind(change.feature.run.clone()).bind(to_json(answer)).execute(&mut **tx).await?;
-        }
-        let is_stopped = matches!(change.event, Event::SpecChanged { .. } | Event::Rewound { .. });
-        if is_stopped {
-            // If the run goes on, it asks again.
-            let withdrawn = self.sql("DELETE FROM escalations WHERE run = $1 AND answer IS NULL");
-            withdrawn.bind(change.feature.run.clone()).execute(&mut **tx).await?;
-        }
-        if matches!(change.event, Event::Answered(_)) || change.status.has_ended() || is_stopped {
-            let lifted = self.sql("DELETE FROM pauses WHERE asked_by = $1");
-            lifted.bind(change.feature.id.clone()).execute(&mut **tx).await?;
-        }
-        if change.status.has_ended() || is_stopped {
-            let dropped = self.sql("UPDATE steps SET open = 0, ended_at = {now} WHERE feature = $1 AND open = 1");
-            dropped.bind(change.feature.id.clone()).execute(&mut **tx).await?;
-        }
-        Ok(())
-    }
-
-    /// Stores the effects. Workers act on them only after the commit.
-    async fn follow(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
-        let feature = change.feature;
-        let effects = change.effects.iter().map(|effect| match effect {
-            Effect::Start(task) => self
-                .sql(&format!(
-                    "INSERT INTO steps (run, feature, project, queue, turn, task, due_at, pause, window_pause, share, simulated)
-                     VALUES ($1, $2, $3, $4, (SELECT $5 - priority * {PRIORITY} FROM features WHERE id = $2), $6,
-                         CASE WHEN $7 > 0 THEN {{now}} + $7 ELSE 0 END,
-                         NULLIF($8, ''), NULLIF($9, ''), $10, $11)",
-                ))
-                .bind(feature.run.clone())
-                .bind(feature.id.clone())
-                .bind(feature.project.clone())
-                .bind(feature.queue.clone())
-                // Early steps go first, so that a question reaches the spec's author while they are still there.
-                .bind(if change.held { i64::MIN / 2 } else { feature.queued_at })
-                .bind(to_json(task))
-                .bind(if task.faults > 0 { change.pause.as_millis() as i64 } else { 0 })
-.bind(task.pause.as_deref().map(text).unwrap_or_default())
-                .bind(if change.held || feature.place.due_from == 0 { String::new() } else { format!("window:{}", feature.project) })
-                .bind(feature.share()),
-            Effect::Ask(question) => self
-                .sql("INSERT INTO escalations (run, number, question, asked_at, simulated) VALUES ($1, $2, $3, {now}, $4)")
-                .bind(feature.run.clone())
-                .bind(change.number as i64)
-                .bind(to_json(question)),
-            Effect::Remember(source, body) => self
-                .sql("INSERT INTO memory (feature, source, body, at) SELECT $1, $2, $3, {now} WHERE $4 = 0")
-                .bind(feature.id.clone())
-                .bind(source.as_str())
-                .bind(text(body)),
-        });
-        let notices = change.notices.iter().map(|notice| self.insert_notice(notice));
-        for query in effects.chain(notices).collect::<Vec<_>>() {
-            query.bind(i64::from(feature.simulated)).execute(&mut **tx).await?;
-        }
-        Ok(())
-    }
-
-    /// Late in the transaction, since other features' steps add to the same rows.
-    async fn count_in(&self, tx: &mut Tx, change: &Change<'_>) -> Result<()> {
-        let feature = &change.feature.id;
-        if let (Some((lease, _)), Event::StepEnded { node, .. }) = (change.step, change.event) {
-            let taken = lease.claimed.elapsed().as_millis() as i64;
-            self.tally(tx, (feature, change.feature.simulated), Measure::Milliseconds, [node, change.model], taken)
-                .await?;
-        }
-        let asks =
-            change.status == Status::Escalated && change.effects.iter().any(|effect| matches!(effect, Effect::Ask(_)));
-        let rounds = change.delivered_in.map_or(0, i64::from);
-        let counts = [
-            (Measure::Delivered, rounds.min(1)),
-            (Measure::FirstPass, (rounds == 1).into()),
-            (Measure::Rounds, rounds),
-            (Measure::Escalations, asks.into()),
-        ];
-        for (measure, amount) in counts.into_iter().filter(|(_, amount)| *amount > 0) {
-            self.tally(tx, (feature, change.feature.simulated), measure, ["", ""], amount).await?;
-        }
-        Ok(())
+        let lease = match next {
+            Some(claimant) => self.claim_on(&mut tx, claimant).await?,
+            None => None,
+        };
+        tx.commit().await?;
+        Ok(lease)
     }
 
     /// The events from the time `from` until `stride` past the first one after `known`. One that cannot be read is left out.
@@ -317,5 +144,179 @@ impl Store {
     pub async fn events(&self, run: &str, known: u64) -> Result<Vec<Event>> {
         let query = self.sql("SELECT body FROM events WHERE run = $1 AND number > $2 ORDER BY number");
         self.rows(query.bind(run.to_owned()).bind(known as i64), |row| from_json(&row.try_get::<String, _>(0)?)).await
+    }
+}
+
+/// The first two change nothing if the feature is not as it was thought to be.
+fn start(feature: &Feature, new: &NewRun) -> Vec<Statement> {
+    let Feature { id, run, title, spec, spec_id, queued_at, place, origin, delivery, simulated, .. } = feature;
+    let Statement(_, mut values) = statement!(
+        "",
+        id,
+        run,
+        title,
+        &spec.clone().map(|it| it.0),
+        spec_id,
+        json(&place.dependencies),
+        &delivery.onto,
+        *queued_at,
+        place.due_from,
+        place.priority,
+        json(origin)
+    );
+    let Statement(sql, more) = match &new.after {
+        Some(earlier) => statement!(
+            "UPDATE features SET run = $2, title = $3, spec = NULLIF($4, ''), spec_id = $5, dependencies = $6, onto = $7, queued_at = $8,
+                 due_from = $9, priority = $10, origin = $11, commit_id = NULLIF($15, ''), closed = 0,
+                 branch = NULLIF($13, ''), pull_request = NULLIF($14, '') WHERE id = $1 AND run = $12",
+            earlier, &delivery.branch, &delivery.pull_request, &delivery.commit,
+        ),
+        None => statement!(
+            "INSERT INTO features (id, run, title, spec, spec_id, dependencies, onto, queued_at, due_from, priority,
+                 origin, project, client, repository, queue, parent, simulated, status, held, updated_at)
+             VALUES ($1, $2, $3, NULLIF($4, ''), $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, NULLIF($16, ''), $17, 'queued', 1, {now})
+             ON CONFLICT DO NOTHING",
+            &feature.project, &feature.client, &feature.repository, &feature.queue, &feature.parent, *simulated,
+        ),
+    };
+    values.extend(more);
+    vec![
+        Statement(sql, values),
+        statement!(
+            "INSERT INTO runs (id, feature, graph, events, simulated) VALUES ($1, $2, $3, 0, $4) ON CONFLICT DO NOTHING",
+            run,
+            id,
+            &new.graph.0,
+            *simulated
+        ),
+        statement!("INSERT INTO shares (name) VALUES ($1) ON CONFLICT DO NOTHING", &feature.share()),
+    ]
+}
+
+impl Change<'_> {
+    /// Each must change a row. The run's comes first, which makes concurrent writers take turns.
+    fn guards(&self) -> Vec<Statement> {
+        let mut all = vec![statement!(
+            "UPDATE runs SET events = $2 WHERE id = $1 AND events = $2 - 1",
+            &self.feature.run,
+            self.number as i64
+        )];
+        if let (Some((lease, log)), Event::StepEnded { end, .. }) = (self.step, self.event) {
+            all.push(statement!(
+                "UPDATE steps SET open = 0, ended_at = {now}, result = $3, log = NULLIF($4, '') WHERE id = $1 AND epoch = $2 AND open = 1",
+                lease.step, lease.epoch, json(end), log,
+            ));
+        }
+        all
+    }
+
+    /// The feature's new state, the question that the event settles, and all steps of a run that has ended.
+    fn closings(&self) -> Vec<Statement> {
+        let (Feature { id, run, .. }, Delivery { commit, branch, pull_request, onto }) = (self.feature, self.delivery);
+        // Each write to a feature is one to all its indexes, so a step that changes nothing in it leaves it alone for a second.
+        let is_plain = self.step.is_some() && commit.is_none() && branch.is_none() && self.reason.is_empty();
+        let mut all = vec![statement!(
+            "UPDATE features SET status = $2, held = $3, reason = $4, commit_id = COALESCE(NULLIF($5, ''), commit_id),
+                 branch = COALESCE(NULLIF($6, ''), branch), pull_request = COALESCE(NULLIF($7, ''), pull_request),
+                 onto = CASE WHEN $8 = 1 THEN $9 ELSE onto END, updated_at = {now}
+             WHERE id = $1 AND NOT ($10 = 1 AND status = $2 AND updated_at > {now} - 1000)",
+            id,
+            self.status.as_str(),
+            self.held,
+            &self.reason,
+            commit,
+            branch,
+            pull_request,
+            onto.is_some(),
+            onto,
+            is_plain,
+        )];
+        let is_stopped = matches!(self.event, Event::SpecChanged { .. } | Event::Rewound { .. });
+        if let Event::Answered(answer) = self.event {
+            all.push(statement!(
+                "UPDATE escalations SET answer = $2 WHERE run = $1 AND answer IS NULL",
+                run,
+                json(answer)
+            ));
+        } else if is_stopped {
+            // If the run goes on, it asks again.
+            all.push(statement!("DELETE FROM escalations WHERE run = $1 AND answer IS NULL", run));
+        }
+        if matches!(self.event, Event::Answered(_)) || self.status.has_ended() || is_stopped {
+            all.push(statement!("DELETE FROM pauses WHERE asked_by = $1", id));
+        }
+        if self.status.has_ended() || is_stopped {
+            let own = self.step.map_or(0, |(lease, _)| lease.step);
+            all.push(statement!(
+                "UPDATE steps SET open = 0, ended_at = {now} WHERE feature = $1 AND open = 1 AND id <> $2",
+                id,
+                own
+            ));
+        }
+        all
+    }
+
+    /// With the artifacts. Workers act on them only after the commit.
+    fn effects(&self) -> Vec<Statement> {
+        let Feature { id, run, project, queue, queued_at, place, simulated, .. } = self.feature;
+        let effects = self.effects.iter().map(|effect| match effect {
+            Effect::Start(task) => statement!(
+                "INSERT INTO steps (run, feature, project, queue, turn, task, due_at, pause, window_pause, share, simulated)
+                 VALUES ($1, $2, $3, $4, (SELECT $5 - priority * $6 FROM features WHERE id = $2), $7,
+                     CASE WHEN $8 > 0 THEN {now} + $8 ELSE 0 END, NULLIF($9, ''), NULLIF($10, ''), $11, $12)",
+                run, id, project, queue,
+                // Early steps go first, so that a question reaches the spec's author while they are still there.
+                if self.held { i64::MIN / 2 } else { *queued_at },
+                PRIORITY,
+                json(task),
+                if task.faults > 0 { self.pause.as_millis() as i64 } else { 0 },
+                &task.pause,
+                &(!self.held && place.due_from != 0).then(|| format!("window:{project}")),
+                &self.feature.share(),
+                *simulated,
+            ),
+            Effect::Ask(question) => statement!(
+                "INSERT INTO escalations (run, number, question, asked_at, simulated) VALUES ($1, $2, $3, {now}, $4)",
+                run, self.number as i64, json(question), *simulated,
+            ),
+            Effect::Remember(source, body) => statement!(
+                "INSERT INTO memory (feature, source, body, at) SELECT $1, $2, $3, {now} WHERE $4 = 0",
+                id, source.as_str(), body, *simulated,
+            ),
+        });
+        let blobs = self.blobs.iter().map(|Blob { digest, bytes }| {
+            let sql = "INSERT INTO blobs (digest, simulated, body) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING";
+            statement!(sql, &digest.0, *simulated, Value::Bytes(bytes.clone()))
+        });
+        blobs.chain(effects).chain(self.notices.iter().map(|notice| notice.insert(*simulated))).collect()
+    }
+
+    fn tallies(&self) -> Vec<Statement> {
+        let add = |measure, whose, amount| tally(&self.feature.id, self.feature.simulated, measure, whose, amount);
+        let asks = self.status == Status::Escalated && self.effects.iter().any(|it| matches!(it, Effect::Ask(_)));
+        let rounds = self.delivered_in.map_or(0, i64::from);
+        let (node, taken) = match (self.step, self.event) {
+            (Some((lease, _)), Event::StepEnded { node, .. }) => {
+                (node.as_str(), lease.claimed.elapsed().as_millis() as i64)
+            }
+            _ => ("", 0),
+        };
+        let counts = [
+            (Measure::Milliseconds, [node, self.model], taken),
+            (Measure::Delivered, ["", ""], rounds.min(1)),
+            (Measure::FirstPass, ["", ""], (rounds == 1).into()),
+            (Measure::Rounds, ["", ""], rounds),
+            (Measure::Escalations, ["", ""], asks.into()),
+        ];
+        counts
+            .into_iter()
+            .filter(|(.., amount)| *amount > 0)
+            .map(|(measure, whose, amount)| add(measure, whose, amount))
+            .collect()
+    }
+
+    fn event(&self) -> Statement {
+        let sql = "INSERT INTO events (run, number, body, at, simulated) VALUES ($1, $2, $3, {now}, $4)";
+        statement!(sql, &self.feature.run, self.number as i64, json(self.event), self.feature.simulated)
     }
 }

@@ -4,8 +4,8 @@
 use std::time::Duration;
 
 use nachtwerk_core::run::{StepEnd, Task};
-use sqlx::Row;
 use sqlx::any::AnyRow;
+use sqlx::{AnyConnection, Row};
 
 use crate::{Error, Result, Store, Turnstile, flag, from_json, json_column};
 
@@ -68,14 +68,29 @@ pub struct Step {
 
 impl Store {
     /// Takes the next step that is due and not paused, of the client who has gone longest without one.
-    pub async fn claim(
+    pub async fn claim(&self, claimant: Claimant<'_>) -> Result<Option<Lease>> {
+        if claimant.limit.is_none() || !self.postgres {
+            return self.claim_on(&mut *self.write.acquire().await?, claimant).await;
+        }
+        let mut tx = self.begin().await?;
+        self.take_turn(&mut tx, Turnstile::Claims).await?;
+        let lease = self.claim_on(&mut tx, claimant).await?;
+        tx.commit().await?;
+        Ok(lease)
+    }
+
+    /// It need not take turns if it also ends a step, since no more then run than before.
+    pub(crate) async fn claim_on(
         &self,
-        Claimant { queue, worker, busy, limit, only_simulated }: Claimant<'_>,
+        connection: &mut AnyConnection,
+        claimant: Claimant<'_>,
     ) -> Result<Option<Lease>> {
+        let Claimant { queue, worker, busy, limit, only_simulated } = claimant;
         let ready = format!(
             "open = 1 AND queue = $1 AND (due_at <= {{now}} OR (worker IS NOT NULL AND {OVERLONG})) AND simulated >= $5
              AND NOT EXISTS ({PAUSES}) AND $4 NOT LIKE '%,' || id || ',%'"
         );
+        // Without `|| ''`, SQLite would count the running steps by going through all that wait.
         let query = self.sql(&format!(
             "UPDATE steps SET crashes = crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
                  worker = $2, epoch = epoch + 1, due_at = {{now}} + $3, started_at = {{now}}
@@ -83,22 +98,14 @@ impl Store {
                              SELECT name FROM shares WHERE EXISTS (SELECT 1 FROM steps WHERE share = name AND {ready})
                              ORDER BY COALESCE((SELECT MAX(started_at) FROM steps WHERE share = name), 0), name LIMIT 1)
                          ORDER BY turn, id LIMIT 1 {{skip_locked}})
-                 AND (SELECT COUNT(*) FROM steps WHERE {HELD} AND queue = $1) < $6
+                 AND ($6 = 0 OR (SELECT COUNT(*) FROM steps WHERE {HELD} AND queue || '' = $1) < $6)
              RETURNING id, epoch, feature, run, crashes, task"
         ));
         let busy = busy.iter().fold(",".to_owned(), |list, id| format!("{list}{id},"));
         let query = query.bind(queue.to_owned()).bind(worker.to_owned()).bind(self.lease_millis()).bind(busy);
-        let query = query.bind(i64::from(only_simulated)).bind(limit.map_or(i64::MAX, |limit| limit as i64));
+        let query = query.bind(i64::from(only_simulated)).bind(limit.map_or(0, |limit| limit as i64));
         // SQLite commits, and may fail to, only when the statement has run to its end.
-        let rows = if limit.is_some() && self.postgres {
-            let mut tx = self.begin().await?;
-            self.take_turn(&mut tx, Turnstile::Claims).await?;
-            let rows = query.fetch_all(&mut *tx).await?;
-            tx.commit().await?;
-            rows
-        } else {
-            query.fetch_all(&self.write).await?
-        };
+        let rows = query.fetch_all(connection).await?;
         let lease = |row: &AnyRow| {
             Ok(Lease {
                 step: row.try_get("id")?,

@@ -4,8 +4,9 @@ use nachtwerk_core::words;
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::script::{Statement, statement};
 use crate::steps::HELD;
-use crate::{Result, Store, Tx, flag, text};
+use crate::{Result, Store, flag, text};
 
 pub const DAY: i64 = 86_400_000;
 
@@ -33,30 +34,17 @@ words! {
     }
 }
 
-impl Store {
-    pub(crate) async fn tally(
-        &self,
-        tx: &mut Tx,
-        (feature, simulated): (&str, bool),
-        measure: Measure,
-        [node, model]: [&str; 2],
-        amount: i64,
-    ) -> Result<()> {
-        let query = self.sql(&format!(
-            "INSERT INTO tallies (day, project, client, simulated, measure, node, model, amount)
-             SELECT {{now}} / {DAY}, project, client, $6, $2, $3, $4, $5 FROM features WHERE id = $1
-             ON CONFLICT (simulated, day, project, client, measure, node, model) DO UPDATE SET amount = tallies.amount + $5"
-        ));
-        [feature, measure.as_str(), node, model]
-            .into_iter()
-            .fold(query, |query, it| query.bind(text(it)))
-            .bind(amount)
-            .bind(i64::from(simulated))
-            .execute(&mut **tx)
-            .await?;
-        Ok(())
-    }
+/// `whose` are the node and the model.
+pub(crate) fn tally(feature: &str, simulated: bool, measure: Measure, whose: [&str; 2], amount: i64) -> Statement {
+    statement!(
+        "INSERT INTO tallies (day, project, client, simulated, measure, node, model, amount)
+         SELECT {now} / $1, project, client, $3, $4, $5, $6, $7 FROM features WHERE id = $2
+         ON CONFLICT (simulated, day, project, client, measure, node, model) DO UPDATE SET amount = tallies.amount + $7",
+        DAY, feature, simulated, measure.as_str(), whose[0], whose[1], amount,
+    )
+}
 
+impl Store {
     /// From the day `since` on, counted from 1970 in UTC. An empty `client` or `project` stands for all.
     pub async fn tallies(
         &self,

@@ -40,7 +40,13 @@ impl Project {
 
     /// Work for one repository must not end up in another, nor a rehearsal in a real one.
     pub(crate) fn is_that_of(&self, feature: &Feature) -> bool {
-        self.simulated == feature.simulated && self.remote().shown() == feature.repository
+        self.owns()(feature)
+    }
+
+    /// The same, for many features.
+    pub(crate) fn owns(&self) -> impl Fn(&Feature) -> bool {
+        let repository = self.remote().shown();
+        move |feature| self.simulated == feature.simulated && repository == feature.repository
     }
 
     /// Refuses a project that cannot run `graph`, or not safely.

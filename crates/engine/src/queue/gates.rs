@@ -50,7 +50,8 @@ pub fn judge<'a>(
     scan: Option<&'a Scan>,
     now: Timestamp,
 ) -> Vec<(&'a Feature, Verdict<'a>)> {
-    let own = || features.iter().enumerate().filter(|(_, it)| it.queue.is_empty() && project.is_that_of(it));
+    let owns = project.owns();
+    let own = || features.iter().enumerate().filter(|(_, it)| it.queue.is_empty() && owns(it));
     let names = |(index, it): (usize, &Feature)| [&it.id, &it.spec_id].map(|name| (Spec::key(name), index));
     let queue = Queue {
         project,

@@ -102,39 +102,42 @@ async fn end(store: &Store, feature: &Feature, lease: &Lease, log: &str) -> Resu
         node: "a".into(),
         end: StepEnd::Finished(Finish { summary: log.into(), ..Finish::default() }),
     };
-    store.record(&[Change { event: &event, step: Some((lease, log)), ..change(feature, 2, vec![start("b")]) }]).await
+    store
+        .record(&[Change { event: &event, step: Some((lease, log)), ..change(feature, 2, vec![start("b")]) }], None)
+        .await
+        .map(drop)
 }
 
 async fn with_one_step(store: &Store) -> (Feature, Lease) {
     let feature = feature("f");
-    store.record(&[change(&feature, 1, vec![start("a")])]).await.unwrap();
+    store.record(&[change(&feature, 1, vec![start("a")])], None).await.unwrap();
     (feature, store.claim(by("", "first")).await.unwrap().unwrap())
 }
 
 async fn a_change_is_recorded_whole_or_not_at_all(store: Store) {
     let (taken, new, blobs) = (feature("taken"), feature("new"), [Blob::new(b"artifact".into())]);
-    store.record(&[change(&taken, 1, vec![])]).await.unwrap();
+    store.record(&[change(&taken, 1, vec![])], None).await.unwrap();
     let both = [Change { blobs: &blobs, ..change(&new, 1, vec![start("a")]) }, change(&taken, 1, vec![])];
-    assert!(matches!(store.record(&both).await, Err(Error::Conflict)));
+    assert!(matches!(store.record(&both, None).await, Err(Error::Conflict)));
     assert_eq!(store.features(Filter::All).await.unwrap().len(), 1);
     assert!(store.blob(&blobs[0].digest).await.is_err() && !store.has_work("", false).await.unwrap());
 
-    store.record(&both[..1]).await.unwrap();
+    store.record(&both[..1], None).await.unwrap();
     assert_eq!(store.blob(&blobs[0].digest).await.unwrap(), b"artifact");
     assert!(store.has_work("", false).await.unwrap());
 }
 
 async fn of_two_decisions_on_the_same_state_one_wins(store: Store) {
     let feature = feature("f");
-    store.record(&[change(&feature, 1, vec![])]).await.unwrap();
+    store.record(&[change(&feature, 1, vec![])], None).await.unwrap();
     let (left, right) = ([change(&feature, 2, vec![start("left")])], [change(&feature, 2, vec![start("right")])]);
-    let results = tokio::join!(store.record(&left), store.record(&right));
-    assert!(matches!(results, (Ok(()), Err(Error::Conflict)) | (Err(Error::Conflict), Ok(()))));
+    let results = tokio::join!(store.record(&left, None), store.record(&right, None));
+    assert!(matches!(results, (Ok(_), Err(Error::Conflict)) | (Err(Error::Conflict), Ok(_))));
     assert_eq!((store.steps("f").await.unwrap().len(), store.events("f#1", 1).await.unwrap().len()), (1, 1));
 }
 
 async fn each_step_is_claimed_once(store: Store) {
-    store.record(&[change(&feature("f"), 1, (0..40).map(|n| start(&n.to_string())).collect())]).await.unwrap();
+    store.record(&[change(&feature("f"), 1, (0..40).map(|n| start(&n.to_string())).collect())], None).await.unwrap();
     let work = async |worker| {
         let mut claimed = Vec::new();
         while let Some(lease) = store.claim(by("", worker)).await.unwrap() {
@@ -174,7 +177,7 @@ async fn a_worker_that_lost_its_lease_changes_nothing(store: Store) {
 
 async fn pauses_and_queues_keep_steps_back(store: Store) {
     let own = Feature { queue: "own".into(), ..feature("f") };
-    store.record(&[change(&own, 1, vec![start("a")])]).await.unwrap();
+    store.record(&[change(&own, 1, vec![start("a")])], None).await.unwrap();
     assert!(store.claim(by("", "w")).await.unwrap().is_none());
     for scope in [Scope::All, Scope::Project("shop".into()), Scope::Feature("f".into())] {
         store.set_paused(&scope, true).await.unwrap();
@@ -223,7 +226,7 @@ async fn reservations_never_add_up_to_more_than_a_cap(store: Store) {
         [("a", "Acme", false), ("b", "ACME", false), ("c", "Acme", false), ("d", "Other", false), ("e", "Acme", true)]
     {
         let feature = Feature { client: client.into(), simulated, ..feature(id) };
-        store.record(&[change(&feature, 1, vec![start("a")])]).await.unwrap();
+        store.record(&[change(&feature, 1, vec![start("a")])], None).await.unwrap();
         leases.push(store.claim(by("", "w")).await.unwrap().unwrap());
     }
     let caps = [Cap { covers: Covers::Client { since: 0 }, allowed: money(100) }];
@@ -252,7 +255,7 @@ async fn a_reservation_outlives_its_worker(store: Store) {
 async fn one_feature_asks_for_all_that_wait(store: Store) {
     let (asker, waiter) = (feature("asker"), feature("waiter"));
     let waits = Effect::Start(Task { pause: Some("account".into()), ..Task::default() });
-    store.record(&[change(&asker, 1, vec![]), change(&waiter, 1, vec![waits])]).await.unwrap();
+    store.record(&[change(&asker, 1, vec![]), change(&waiter, 1, vec![waits])], None).await.unwrap();
     let pause = |ends_at, by: Option<&str>| Pause {
         scope: "account".into(),
         cause: "why".into(),
@@ -268,7 +271,7 @@ async fn one_feature_asks_for_all_that_wait(store: Store) {
     assert_eq!(store.feature("waiter").await.unwrap().unwrap().waits_for.unwrap(), "why");
 
     let answer = Event::Answered(Answer { choice: Choice::Retry, ..Answer::default() });
-    store.record(&[Change { event: &answer, ..change(&asker, 2, vec![]) }]).await.unwrap();
+    store.record(&[Change { event: &answer, ..change(&asker, 2, vec![]) }], None).await.unwrap();
     assert!(store.claim(by("", "w")).await.unwrap().is_some());
 }
 
@@ -282,7 +285,10 @@ async fn memory_stays_with_its_client(store: Store) {
         Feature { project: "other".into(), ..feature("project") },
     ];
     for feature in &features {
-        store.record(&[change(feature, 1, vec![Effect::Remember(Source::Answer, feature.id.clone())])]).await.unwrap();
+        store
+            .record(&[change(feature, 1, vec![Effect::Remember(Source::Answer, feature.id.clone())])], None)
+            .await
+            .unwrap();
     }
     let [memo] = &store.memory_for(&features[1], 10).await.unwrap()[..] else { panic!("one entry is for it") };
     assert_eq!((memo.text.as_str(), store.memory(Some("shop")).await.unwrap().len()), ("kept", 4));
@@ -293,7 +299,7 @@ async fn a_notice_stays_until_it_is_settled(store: Store) {
     let notice = |id: &str, channel: &str| Notice { id: id.into(), channel: channel.into(), ..Notice::default() };
     let (first, second) = (notice("1", "a"), notice("2", "a"));
     let notices = vec![first.clone(), second.clone()];
-    store.record(&[Change { notices, ..change(&feature("f"), 1, vec![]) }]).await.unwrap();
+    store.record(&[Change { notices, ..change(&feature("f"), 1, vec![]) }], None).await.unwrap();
     let claim =
         async || store.claim_notice(false).await.unwrap().map(|it| format!("{}{} {}", it.channel, it.id, it.attempts));
     assert_eq!([claim().await, claim().await], [Some("a1 1".into()), None]);

@@ -135,8 +135,9 @@ impl Night {
         let effects = run.apply(event).ok()?;
         let step = lease.map(|lease| (lease, ""));
         self.store
-            .record(&[Change { event, step, status: run.status(), ..change(feature, run.events(), effects) }])
+            .record(&[Change { event, step, status: run.status(), ..change(feature, run.events(), effects) }], None)
             .await
             .ok()
+            .map(drop)
     }
 }

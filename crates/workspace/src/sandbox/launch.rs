@@ -42,6 +42,9 @@ pub fn launch(layout: &str) -> io::Result<()> {
     layout.cgroup.map(|cgroup| std::fs::write(cgroup.join("cgroup.procs"), "0")).transpose()?;
     let is_root = rustix::process::geteuid().is_root();
     enter_user_and_network()?;
+    unshare(UnshareFlags::NEWNS)?;
+    // Making and removing its many mount points on a disk would cost more than the rest of a small step.
+    rustix::mount::mount("tmpfs", &layout.root, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755,size=1m")?;
     if is_root {
         protect_devices()?;
     }
@@ -99,7 +102,6 @@ fn enter_user_and_network() -> io::Result<()> {
 /// Under a daemon that runs as root, the sandbox's user owns the device files and could change their modes. The
 /// sandbox's mounts of them inherit being read-only, which still lets it use them.
 fn protect_devices() -> io::Result<()> {
-    unshare(UnshareFlags::NEWNS)?;
     for device in ["/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty"] {
         let locked = MountFlags::from_bits_truncate(rustix::fs::statvfs(device)?.f_flag.bits() as u32)
             & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);

@@ -146,9 +146,15 @@ fn factory() {
     let journal = fs::read_to_string(folder.join("home/state/simulation/journal.jsonl")).unwrap();
     let calls: Vec<serde_json::Value> = journal.lines().map(|line| line.parse().unwrap()).collect();
     let tokens = calls.iter().map(|call| call["body"]["input"].as_f64().unwrap()).sum::<f64>();
+    // A request begins with the one before it in its conversation, which a provider can serve from its cache.
+    let repeated = calls
+        .windows(2)
+        .filter(|pair| pair[1]["body"]["turn"] != 0)
+        .map(|pair| pair[0]["body"]["input"].as_f64().unwrap());
+    let cached = repeated.sum::<f64>() / tokens * 100.0;
     let (calls, size) = (calls.len() / crate::REPEATS, tokens * 4.0 / 1000.0 / crate::REPEATS as f64);
     Row::new(
-        format!("The factory graph on an instant simulated model: {calls} calls, {size:.0} kB of requests"),
+        format!("The factory graph on an instant simulated model: {calls} calls, {size:.0} kB of requests, {cached:.0}% of it repeated"),
         taken,
         "ms",
         "1,000 ms",

@@ -18,8 +18,8 @@ use crate::cache::Slot;
 use crate::setup::Setup;
 use crate::{At, Error, Mirror, Result, Scratch, Site, Stack, blocking, foreign, git};
 
-/// A line of this many commits shares one layer, since a mount can name only so many.
-const COMMITS_PER_LAYER: usize = 16;
+/// A mount can name only so many layers. So this many commits share one, as do this many such layers, and so on.
+const MERGE: usize = 8;
 
 pub(crate) fn is_media(path: &Path) -> bool {
     const MEDIA: &str = "png jpg jpeg gif webp avif ico pdf woff woff2 ttf otf mp3 mp4 webm zip gz jar";
@@ -196,11 +196,10 @@ impl Workspace {
     /// The layers that turn the base checkout into `tip`, lowest first. Each is written once.
     pub(crate) fn layers(&self, repository: &Repository, tip: Oid) -> Result<Vec<PathBuf>> {
         let line = self.line(repository, tip)?;
-        let (merged, single) = line.split_at(line.len() - line.len() % COMMITS_PER_LAYER);
-        let generation = self.generation.load(Ordering::SeqCst);
+        let (generation, mut rest) = (self.generation.load(Ordering::SeqCst), &line[..]);
         let mut layers: Vec<PathBuf> = Vec::new();
-        for commits in std::iter::once(merged).chain(single.chunks(1)) {
-            let Some(last) = commits.last() else { continue };
+        while let Some(commits) = rest.len().checked_ilog(MERGE).and_then(|power| rest.split_off(..MERGE.pow(power))) {
+            let last = &commits[commits.len() - 1];
             let below = layers.last().unwrap_or(&self.checkout.path);
             let layer = self.layer(&format!("{}-{generation}", &last.id().to_string()[..16]), |folder| {
                 git::write_layer(repository, commits, below, folder)

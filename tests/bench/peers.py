@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Measure durable graph engines on the same workloads and print one JSON line.
 
 Every step receives an artifact (1 KiB by default), changes it and hands it on. Each

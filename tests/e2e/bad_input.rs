@@ -85,7 +85,10 @@ fn a_broken_configuration_names_its_line_and_quotes_no_secret() {
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let address = socket.local_addr().unwrap();
     world.configure(&format!("database = 'postgres://me:hunter2@{address}/db'"));
-    lacks(refused(&world, "submit hello.md", &[&format!("{address}/db"), "refused", "check `database`"]), "hunter2");
+    lacks(
+        refused(&world, "submit hello.md", &[&format!("{address}/db"), "refused", "`database` in nachtwerk.toml"]),
+        "hunter2",
+    );
 }
 
 #[test]

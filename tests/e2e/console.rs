@@ -17,7 +17,7 @@ fn ids_can_be_cut_short_and_status_is_watched_and_fits() {
     world.project(&GATE.replace("Go?", &"A long question. ".repeat(9)), "");
     world.write("help.md", SPEC);
     world.ok("submit hello.md help.md --now");
-    has(world.call(&["show", "p-hel"]).exits(2).err, "p-hello, p-help");
+    has(world.call(&["show", "p-hel"]).exits(2).err, "p-help, p-hello");
     let mut watching = watch(&world, "status --watch");
     watching.until("p-help");
     world.ok("cancel p-hell");

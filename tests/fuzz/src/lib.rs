@@ -47,10 +47,10 @@ pub fn read(reader: &str, bytes: &[u8]) {
 }
 
 #[test]
-fn what_fuzzing_found_stays_mended() {
-    let files = Vec::from_iter(std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/findings")).unwrap().flatten());
+fn no_reader_trips_over_the_seeds_or_over_what_fuzzing_has_found() {
+    let files = Vec::from_iter(std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/inputs")).unwrap().flatten());
     assert!(!files.is_empty());
-    for file in files {
-        read(file.file_name().to_str().unwrap().split('-').next().unwrap(), &std::fs::read(file.path()).unwrap());
+    for bytes in files.iter().map(|file| std::fs::read(file.path()).unwrap()) {
+        ["spec", "report", "graph", "takt", "stream"].into_iter().for_each(|reader| read(reader, &bytes));
     }
 }

@@ -300,7 +300,7 @@ impl Factory {
             Some(intake) => intake,
             None => self.store.artifact(intake).await?,
         };
-        let whole: Spec = self.store.artifact(spec).await?;
+        let (whole, parent): (Spec, _) = (self.store.artifact(spec).await?, self.feature(&parent.id).await?);
         let start = |(part, number): (_, u32)| {
             // No other id has a dot, so these are free.
             let id = format!("{}.{number}", parent.id);

@@ -268,7 +268,10 @@ impl Worker {
             tracing::info!("{}: {status}", feature.id);
         }
         *known = Some(feature).filter(|feature| !feature.held && done.delivery.branch.is_none());
-        Ok(next)
+        match next {
+            Some(next) if self.drain.is_cancelled() => Ok(self.factory.store.release(&next).await.map(|()| None)?),
+            next => Ok(next),
+        }
     }
 
     async fn execute(&self, feature: &Feature, task: &Task, lease: &Arc<Lease>) -> Done {

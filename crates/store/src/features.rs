@@ -278,6 +278,8 @@ impl Store {
             feature.queued_at,
             -(PRIORITY << 10)
         );
+        // As in recording an event, the run's row comes first.
+        self.sql("UPDATE runs SET events = events WHERE id = $1").bind(feature.run.clone()).execute(&mut *tx).await?;
         for query in ["UPDATE features SET priority = $2 WHERE id = $1", &steps] {
             self.sql(query).bind(feature.id.clone()).bind(priority).execute(&mut *tx).await?;
         }

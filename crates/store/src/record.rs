@@ -8,6 +8,7 @@ use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::Blob;
 use nachtwerk_core::run::{Effect, Event, Status};
 use sqlx::Row;
+use sqlx::error::ErrorKind;
 
 use crate::script::{Statement, Value, json, statement};
 use crate::tallies::tally;
@@ -90,10 +91,7 @@ impl Store {
                 [change.closings(), change.effects(), change.tallies()].into_iter().flatten().chain([change.event()]),
             );
             match self.run(&mut tx, script).await {
-                // It has met the rows of the event that came in between.
-                Err(Error::Query(sqlx::Error::Database(error)))
-                    if error.is_unique_violation() || error.is_foreign_key_violation() =>
-                {
+                Err(Error::Query(sqlx::Error::Database(error))) if error.kind() == ErrorKind::NotNullViolation => {
                     return Err(Error::Conflict);
                 }
                 counts => match counts?[..guards] {
@@ -136,8 +134,9 @@ impl Store {
 
     /// The digest of the graph that a run has pinned.
     pub async fn graph_of(&self, run: &str) -> Result<Digest> {
-        let row = self.sql("SELECT graph FROM runs WHERE id = $1").bind(run.to_owned()).fetch_one(&self.read).await?;
-        Ok(Digest(row.try_get(0)?))
+        let row =
+            self.sql("SELECT graph FROM runs WHERE id = $1").bind(run.to_owned()).fetch_optional(&self.read).await?;
+        Ok(Digest(row.ok_or_else(|| Error::Corrupt(format!("the run {run} is gone")))?.try_get(0)?))
     }
 
     /// A run's events after the first `known`.
@@ -194,10 +193,11 @@ fn start(feature: &Feature, new: &NewRun) -> Vec<Statement> {
 }
 
 impl Change<'_> {
-    /// Each must change a row. The run's comes first, which makes concurrent writers take turns.
+    /// Each must change a row. The run's comes first, which makes concurrent writers take turns. If another event has
+    /// come in between, it writes a NULL, which is refused before the rest of the script can lock anything.
     fn guards(&self) -> Vec<Statement> {
         let mut all = vec![statement!(
-            "UPDATE runs SET events = $2 WHERE id = $1 AND events = $2 - 1",
+            "UPDATE runs SET events = CASE WHEN events = $2 - 1 THEN $2 END WHERE id = $1",
             &self.feature.run,
             self.number as i64
         )];

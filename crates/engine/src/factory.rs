@@ -20,7 +20,7 @@ use crate::config::{self, Config, Project};
 use crate::crash::Point;
 use crate::{Error, Result};
 
-/// How long a run's state and workspace are kept while none of its steps runs here.
+/// How long at most a run's state and workspace are kept while none of its steps runs here.
 const IDLE: Duration = Duration::from_mins(10);
 
 const KEPT_GRAPHS: usize = 16;
@@ -152,12 +152,15 @@ impl Factory {
         live.clone()
     }
 
-    /// Lets go of runs that have moved on to other workers, or were paused or cancelled from elsewhere.
+    /// Lets go of runs that have moved on to other workers, or were paused or cancelled from elsewhere. Nobody says which
+    /// those are, so it keeps only the latest few that are not in use.
     pub(crate) fn sweep(&self) {
-        self.live
-            .lock()
-            .expect("no holder panics")
-            .retain(|_, (used, live)| used.elapsed() < IDLE || Arc::strong_count(live) > 1);
+        let mut all = self.live.lock().expect("no holder panics");
+        let mut ages: Vec<_> =
+            all.values().filter(|(_, live)| Arc::strong_count(live) == 1).map(|(used, _)| used.elapsed()).collect();
+        ages.sort();
+        let oldest = ages.get(2 * self.config().slots()).map_or(IDLE, |age| IDLE.min(*age));
+        all.retain(|_, (used, live)| used.elapsed() < oldest || Arc::strong_count(live) > 1);
     }
 
     pub(crate) async fn load<T: DeserializeOwned>(&self, digest: Option<&Digest>) -> Result<Option<T>> {

@@ -203,13 +203,19 @@ fn step_view(step: &Step, private: bool) -> StepView {
 }
 
 impl Factory {
-    /// For each of a project's held features: its takt, or what else it waits for.
-    async fn waits(&self, name: &str) -> Result<Vec<(String, Wait)>> {
+    /// For each of the `held` features of the project `name`: its takt, or what else it waits for.
+    async fn waits(&self, name: &str, held: Vec<&Feature>) -> Result<Vec<(String, Wait)>> {
         let Some((project, takt)) = self.project(name).ok().and_then(|it| it.takt().ok().map(|takt| (it, takt))) else {
             return Ok(Vec::new());
         };
-        let (features, scan) = (self.queue_of(name).await?, self.last_scan(name).await?);
-        let verdicts = queue::judge(&project, &takt, &features, scan.as_ref(), timestamp(self.store.now().await?));
+        let (now, scan) = (timestamp(self.store.now().await?), self.last_scan(name).await?);
+        let features = match held.iter().all(|it| queue::stands_alone(it, &takt, now)) {
+            true => {
+                self.store.features(Filter::Started(name)).await?.into_iter().chain(held.into_iter().cloned()).collect()
+            }
+            false => self.queue_of(name).await?,
+        };
+        let verdicts = queue::judge(&project, &takt, &features, scan.as_ref(), now);
         let wait = |(feature, verdict): (&Feature, _)| {
             let why = match verdict {
                 Verdict::Takt => None,
@@ -226,8 +232,9 @@ impl Factory {
 
     pub(crate) async fn summaries(&self, features: Vec<Feature>) -> Result<Vec<Summary>> {
         let mut waits = HashMap::new();
-        for project in features.iter().filter(|it| it.held).map(|it| it.project.as_str()).collect::<BTreeSet<_>>() {
-            waits.extend(self.waits(project).await?);
+        let held = || features.iter().filter(|it| it.held);
+        for project in held().map(|it| it.project.as_str()).collect::<BTreeSet<_>>() {
+            waits.extend(self.waits(project, held().filter(|it| it.project == project).collect()).await?);
         }
         let summary = |feature: Feature| Summary {
             is_due: match feature.status {

@@ -3,6 +3,7 @@
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
+use crate::script::statement;
 use crate::{Result, Store, flag, text};
 
 #[derive(Clone, Debug, Default)]
@@ -88,13 +89,12 @@ impl Store {
             > 0)
     }
 
-    pub async fn add_deed(&self, deed: &Deed) -> Result<()> {
-        let query = self.sql("INSERT INTO deeds (at, author, action, subject, client) VALUES ({now}, $1, $2, $3, $4)");
-        let query = [&deed.author, &deed.action, &deed.subject, &deed.client]
-            .into_iter()
-            .fold(query, |query, it| query.bind(text(it)));
-        query.execute(&self.write).await?;
-        Ok(())
+    pub async fn add_deeds(&self, deeds: impl IntoIterator<Item = Deed>) -> Result<()> {
+        let sql = "INSERT INTO deeds (at, author, action, subject, client) VALUES ({now}, $1, $2, $3, $4)";
+        self.run_alone(
+            deeds.into_iter().map(|it| statement!(sql, &it.author, &it.action, &it.subject, &it.client)).collect(),
+        )
+        .await
     }
 
     /// The newest first, of one client or with `""` of all.

@@ -142,6 +142,8 @@ pub enum Filter<'a> {
     Recent(&'a str),
     /// Those of a project that have not ended, or are open.
     Current(&'a str),
+    /// The same, without those that are `queued`.
+    Started(&'a str),
 }
 
 /// An empty text stands for all.
@@ -232,9 +234,15 @@ impl Store {
                  AND (status <> 'cancelled' OR branch IS NOT NULL)",
                 project,
             ),
+            Filter::Started(project) => (
+                "project = $1 AND status IN ('running', 'waiting', 'escalated', 'delivered', 'cancelled') AND closed = 0
+                 AND (status <> 'cancelled' OR branch IS NOT NULL)",
+                project,
+            ),
             Filter::PartsOf(parent) => ("parent = $1", parent),
         };
-        let query = self.sql(&format!("{SELECT} WHERE {condition} ORDER BY queued_at, id"));
+        // Without `+ 0`, SQLite would go through all features in that order.
+        let query = self.sql(&format!("{SELECT} WHERE {condition} ORDER BY queued_at + 0, id"));
         self.rows(query.bind(text(value)), feature).await
     }
 

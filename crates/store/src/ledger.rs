@@ -55,7 +55,7 @@ pub struct Booking<'a> {
     pub caps: &'a [Cap],
 }
 
-pub struct Standing {
+pub struct Balance {
     /// As much of what was wanted as all caps have free.
     pub reserved: Amount,
     /// For each cap, what is gone for good: without what running steps have reserved.
@@ -94,7 +94,7 @@ fn count(row: &AnyRow, column: &str) -> Result<u64> {
 }
 
 impl Store {
-    pub async fn book(&self, lease: &Lease, booking: &Booking<'_>) -> Result<Standing> {
+    pub async fn book(&self, lease: &Lease, booking: &Booking<'_>) -> Result<Balance> {
         let mut tx = self.begin().await?;
         self.take_turn(&mut tx, Turnstile::Ledger).await?;
         let released = self.sql("DELETE FROM ledger WHERE step = $1 AND reserved_in = $2");
@@ -103,15 +103,15 @@ impl Store {
         if let Some(call) = booking.call {
             entered = self.enter(&mut tx, lease, booking, call, false).await?.then_some(call);
         }
-        let mut standing = Standing { reserved: booking.wanted, used: Vec::new() };
+        let mut balance = Balance { reserved: booking.wanted, used: Vec::new() };
         for cap in booking.caps {
             let (all, pending) = self.count(&mut tx, lease, cap.covers, booking.simulated).await?;
-            standing.reserved = standing.reserved.zip(cap.allowed - all, u64::min);
-            standing.used.push(all - pending);
+            balance.reserved = balance.reserved.zip(cap.allowed - all, u64::min);
+            balance.used.push(all - pending);
         }
-        let reservation = Call { counted: standing.reserved, ..Call::default() };
-        if standing.reserved != Amount::default() && !self.enter(&mut tx, lease, booking, reservation, true).await? {
-            standing.reserved = Amount::default();
+        let reservation = Call { counted: balance.reserved, ..Call::default() };
+        if balance.reserved != Amount::default() && !self.enter(&mut tx, lease, booking, reservation, true).await? {
+            balance.reserved = Amount::default();
         }
         if let Some(call) = entered.filter(|_| !booking.subscription) {
             let (measure, amount) = call.cost.map_or((Measure::UnpricedCalls, 1), |cost| (Measure::Cost, cost as i64));
@@ -122,7 +122,7 @@ impl Store {
             .await?;
         }
         tx.commit().await?;
-        Ok(standing)
+        Ok(balance)
     }
 
     /// False for a call that is entered already, and for a reservation of a worker that has lost its lease.

@@ -6,6 +6,7 @@
 mod access;
 mod audit;
 mod features;
+mod group;
 mod ledger;
 mod marks;
 mod memory;
@@ -35,7 +36,7 @@ use sqlx::{Any, AnyPool, AssertSqlSafe, Connection, Row, Transaction};
 pub use access::{Deed, Token};
 pub use audit::Audited;
 pub use features::{Escalation, Feature, Filter, Origin, Page, Place};
-pub use ledger::{Booking, Call, Cap, CostRow, Covers, Standing};
+pub use ledger::{Balance, Booking, Call, Cap, CostRow, Covers};
 pub use memory::Memo;
 pub use outbox::Notice;
 pub use pauses::{Pause, Scope};
@@ -89,6 +90,7 @@ pub struct Store {
     /// For SQLite one connection, so that writers queue here and not on the file's lock.
     write: AnyPool,
     read: AnyPool,
+    turn: group::Turn,
     postgres: bool,
     /// How long a claim holds without renewal.
     pub lease: Duration,
@@ -106,6 +108,7 @@ impl Store {
         Self {
             write: pool(&url, 1, settings, &place)?,
             read: pool(&url, 4, settings, &place)?,
+            turn: Default::default(),
             postgres: false,
             lease,
             clock: None,
@@ -137,7 +140,9 @@ impl Store {
         let first = tokio::time::timeout(Duration::from_secs(10), sqlx::AnyConnection::connect(url)).await;
         let first = first.unwrap_or_else(|_| Err(sqlx::Error::Io(std::io::ErrorKind::TimedOut.into())));
         first.map_err(|source| Error::Open { place: place.clone(), source })?.close().await?;
-        Self { write: pool.clone(), read: pool, postgres: true, lease, clock: None }.migrated(place).await
+        Self { write: pool.clone(), read: pool, turn: Default::default(), postgres: true, lease, clock: None }
+            .migrated(place)
+            .await
     }
 
     async fn migrated(self, place: String) -> Result<Self> {

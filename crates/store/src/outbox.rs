@@ -32,9 +32,7 @@ impl Notice {
 impl Store {
     /// For a notice that reports no change of state.
     pub async fn post(&self, notices: &[Notice], simulated: bool) -> Result<()> {
-        let mut tx = self.begin().await?;
-        self.run(&mut tx, notices.iter().map(|notice| notice.insert(simulated)).collect()).await?;
-        Ok(tx.commit().await?)
+        self.run_alone(notices.iter().map(|notice| notice.insert(simulated)).collect()).await
     }
 
     /// Takes the first notice of some channel, if it is due. Unless it is settled, it is due again after a lease.

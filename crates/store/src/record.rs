@@ -12,7 +12,7 @@ use sqlx::error::ErrorKind;
 
 use crate::script::{Statement, Value, json, statement};
 use crate::tallies::tally;
-use crate::{Claimant, Error, Feature, Lease, Measure, Notice, Result, Store, from_json};
+use crate::{Claimant, Error, Feature, Lease, Measure, Notice, Result, Store, Tx, from_json};
 
 /// What one level of priority is worth in milliseconds of waiting: more than any feature will.
 pub(crate) const PRIORITY: i64 = 1 << 42;
@@ -76,10 +76,26 @@ impl Store {
     ///
     /// A worker that has ended a step can claim its `next` with it, which saves a flush to disk.
     pub async fn record(&self, changes: &[Change<'_>], next: Option<Claimant<'_>>) -> Result<Option<Lease>> {
+        if !self.postgres
+            && let Some(lease) = self.record_in_group(changes, next).await?
+        {
+            return Ok(lease);
+        }
         let mut tx = self.begin().await?;
+        let lease = self.enter_changes(&mut tx, changes, next).await?;
+        tx.commit().await?;
+        Ok(lease)
+    }
+
+    pub(crate) async fn enter_changes(
+        &self,
+        tx: &mut Tx,
+        changes: &[Change<'_>],
+        next: Option<Claimant<'_>>,
+    ) -> Result<Option<Lease>> {
         for change in changes {
             if let Some(new) = &change.new_run
-                && self.run(&mut tx, start(change.feature, new)).await?[..2].contains(&0)
+                && self.run(tx, start(change.feature, new)).await?[..2].contains(&0)
             {
                 return Err(Error::Conflict);
             }
@@ -90,7 +106,7 @@ impl Store {
             script.extend(
                 [change.closings(), change.effects(), change.tallies()].into_iter().flatten().chain([change.event()]),
             );
-            match self.run(&mut tx, script).await {
+            match self.run(tx, script).await {
                 Err(Error::Query(sqlx::Error::Database(error))) if error.kind() == ErrorKind::NotNullViolation => {
                     return Err(Error::Conflict);
                 }
@@ -101,12 +117,10 @@ impl Store {
                 },
             }
         }
-        let lease = match next {
-            Some(claimant) => self.claim_on(&mut tx, claimant).await?,
-            None => None,
-        };
-        tx.commit().await?;
-        Ok(lease)
+        match next {
+            Some(claimant) => self.claim_on(tx, claimant).await,
+            None => Ok(None),
+        }
     }
 
     /// The events from the time `from` until `stride` past the first one after `known`. One that cannot be read is left out.

@@ -67,6 +67,13 @@ pub fn json(value: &impl serde::Serialize) -> Value {
 }
 
 impl Store {
+    /// In a transaction of its own.
+    pub(crate) async fn run_alone(&self, script: Vec<Statement>) -> Result<()> {
+        let mut tx = self.begin().await?;
+        self.run(&mut tx, script).await?;
+        Ok(tx.commit().await?)
+    }
+
     /// Returns how many rows each statement has changed.
     pub(crate) async fn run(&self, tx: &mut Tx, script: Vec<Statement>) -> Result<Vec<u64>> {
         let (mut counts, mut rest) = (Vec::new(), script.into_iter().peekable());

@@ -90,12 +90,13 @@ impl Store {
             "open = 1 AND queue = $1 AND (due_at <= {{now}} OR (worker IS NOT NULL AND {OVERLONG})) AND simulated >= $5
              AND NOT EXISTS ({PAUSES}) AND $4 NOT LIKE '%,' || id || ',%'"
         );
-        // Without `|| ''`, SQLite would count the running steps by going through all that wait.
+        // Without `|| ''`, SQLite would count the running steps by going through all that wait. For `EXISTS`, it would
+        // index the whole table on every claim.
         let query = self.sql(&format!(
             "UPDATE steps SET crashes = crashes + CASE WHEN worker IS NULL THEN 0 ELSE 1 END,
                  worker = $2, epoch = epoch + 1, due_at = {{now}} + $3, started_at = {{now}}
              WHERE id = (SELECT id FROM steps WHERE {ready} AND share = (
-                             SELECT name FROM shares WHERE EXISTS (SELECT 1 FROM steps WHERE share = name AND {ready})
+                             SELECT name FROM shares WHERE (SELECT 1 FROM steps WHERE share = name AND {ready} LIMIT 1) = 1
                              ORDER BY COALESCE((SELECT MAX(started_at) FROM steps WHERE share = name), 0), name LIMIT 1)
                          ORDER BY turn, id LIMIT 1 {{skip_locked}})
                  AND ($6 = 0 OR (SELECT COUNT(*) FROM steps WHERE {HELD} AND queue || '' = $1) < $6)

@@ -147,7 +147,8 @@ impl Workspace {
     /// For judging the commit `installed` or a variant of it. Its dependencies are base's or its very own, since
     /// an earlier commit's set-up could have left something that this one no longer makes.
     pub async fn stack_as(self: &Arc<Self>, commit: &str, installed: &str, environment: &Environment) -> Result<Stack> {
-        let is_relocked = self.changed(installed).await?.iter().any(|file| environment.locks(&file.path));
+        let is_relocked = environment.setup.is_some()
+            && self.changed(installed).await?.iter().any(|file| environment.locks(&file.path));
         self.stack_on(commit, Some(self.id(installed)?).filter(|_| is_relocked), environment).await
     }
 

@@ -33,7 +33,6 @@ pub const MAX_BODY: usize = 60_000;
 const MAX_PAGES: usize = 30;
 /// What GitHub asks for between writes.
 const PACE: Duration = Duration::from_secs(1);
-const KEEP: Duration = Duration::from_hours(2);
 
 pub enum Login {
     Token(SecretString),
@@ -48,6 +47,8 @@ pub struct GitHub {
     /// `owner/name`.
     repository: String,
     known: Mutex<HashMap<String, Known>>,
+    /// How long a reply is kept that nobody asks for again.
+    keep: Duration,
     /// Names that are no user's, such as Copilot's. Each such 404 would use the rate limit again.
     strangers: Mutex<HashSet<String>>,
     next_write: tokio::sync::Mutex<Instant>,
@@ -72,7 +73,7 @@ pub fn is_signed(signature: &str, secret: &SecretString, body: &[u8]) -> bool {
 }
 
 impl GitHub {
-    pub fn new(api: &str, login: Login, repository: &str) -> Result<Self, Error> {
+    pub fn new(api: &str, login: Login, repository: &str, keep: Duration) -> Result<Self, Error> {
         let wrong =
             |error| Error::Lasting(format!("`{api}` is not an address for GitHub's API: {}", root_cause(&error)));
         let builder = Octocrab::builder().base_uri(api).map_err(wrong)?;
@@ -90,6 +91,7 @@ impl GitHub {
             installed: OnceCell::new(),
             repository: repository.to_owned(),
             known: Mutex::default(),
+            keep,
             strangers: Mutex::default(),
             next_write: Instant::now().into(),
         })
@@ -157,7 +159,7 @@ impl GitHub {
         let text = api.body_to_string(reply).await.map_err(|error| self.explain(error))?;
         let value: T = serde_json::from_str(&text).map_err(odd)?;
         let (body, mut known) = (serde_json::to_string(&value).map_err(odd)?, known());
-        known.retain(|_, it| it.used.elapsed() < KEEP);
+        known.retain(|_, it| it.used.elapsed() < self.keep);
         known.extend(tag.map(|tag| (path.to_owned(), Known { tag, body, has_more, used: Instant::now() })));
         Ok(Some((value, has_more)))
     }

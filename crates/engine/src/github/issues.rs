@@ -145,7 +145,7 @@ impl Look<'_> {
         Ok(self
             .factory
             .store
-            .add_deed(&Deed { author, action, subject: subject.to_owned(), client, ..Deed::default() })
+            .add_deeds([Deed { author, action, subject: subject.to_owned(), client, ..Deed::default() }])
             .await?)
     }
 

@@ -239,9 +239,13 @@ impl Operator {
             .collect()
     }
 
-    pub async fn log(&self, action: &str, subject: &str, client: &str) -> Result<()> {
+    fn deed(&self, action: &str, subject: &str, client: &str) -> Deed {
         let [author, action, subject, client] = [&*self.name, action, subject, client].map(str::to_owned);
-        Ok(self.factory.store.add_deed(&Deed { author, action, subject, client, ..Deed::default() }).await?)
+        Deed { author, action, subject, client, ..Deed::default() }
+    }
+
+    pub async fn log(&self, action: &str, subject: &str, client: &str) -> Result<()> {
+        Ok(self.factory.store.add_deeds([self.deed(action, subject, client)]).await?)
     }
 
     /// Returns where the feature stands afterwards.
@@ -332,9 +336,11 @@ impl Operator {
     pub async fn submit_orders(&self, orders: &[Order], now: bool) -> Result<Vec<(String, Submitted)>> {
         self.allow_action()?;
         let submitted = self.factory.submit(orders, now).await?;
-        for (order, (id, _)) in orders.iter().zip(&submitted) {
-            self.log("submit", id, order.project.client.as_deref().unwrap_or_default()).await?;
-        }
+        let deeds = orders
+            .iter()
+            .zip(&submitted)
+            .map(|(order, (id, _))| self.deed("submit", id, order.project.client.as_deref().unwrap_or_default()));
+        self.factory.store.add_deeds(Vec::from_iter(deeds)).await?;
         Ok(submitted)
     }
 

@@ -8,7 +8,7 @@ mod scan;
 mod triggers;
 
 pub(crate) use beat::Beat;
-pub(crate) use gates::{Verdict, WINDOW, due, judge};
+pub(crate) use gates::{Verdict, WINDOW, due, judge, stands_alone};
 pub(crate) use scan::Scan;
 pub use scan::{Sighting, Standing};
 pub(crate) use triggers::Firing;

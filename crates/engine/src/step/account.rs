@@ -9,7 +9,7 @@ use nachtwerk_agents::{Driver, Model, Outage, Room};
 use nachtwerk_core::Digest;
 use nachtwerk_core::budget::{Amount, Micros, Usage, dollars};
 use nachtwerk_core::run::{Halt, Stop};
-use nachtwerk_store::{Booking, Call, Cap, Covers, Pause, Standing};
+use nachtwerk_store::{Balance, Booking, Call, Cap, Covers, Pause};
 use secrecy::ExposeSecret;
 
 use super::Step;
@@ -138,7 +138,7 @@ impl Account {
             wanted,
             caps: &caps,
         };
-        let Standing { reserved, used } = patiently(|| step.factory.store.book(&step.lease, &booking)).await?;
+        let Balance { reserved, used } = patiently(|| step.factory.store.book(&step.lease, &booking)).await?;
         Point::Booked.pass();
         Ok(Room { reserved, left: caps.iter().zip(used).map(|(cap, used)| cap.allowed - used).collect() })
     }

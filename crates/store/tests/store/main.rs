@@ -37,6 +37,7 @@ macro_rules! on_both {
 on_both!(
     a_change_is_recorded_whole_or_not_at_all,
     of_two_decisions_on_the_same_state_one_wins,
+    a_refused_event_spares_those_recorded_beside_it,
     each_step_is_claimed_once,
     a_worker_that_lost_its_lease_changes_nothing,
     pauses_and_queues_keep_steps_back,
@@ -134,6 +135,20 @@ async fn of_two_decisions_on_the_same_state_one_wins(store: Store) {
     let results = tokio::join!(store.record(&left, None), store.record(&right, None));
     assert!(matches!(results, (Ok(_), Err(Error::Conflict)) | (Err(Error::Conflict), Ok(_))));
     assert_eq!((store.steps("f").await.unwrap().len(), store.events("f#1", 1).await.unwrap().len()), (1, 1));
+}
+
+async fn a_refused_event_spares_those_recorded_beside_it(store: Store) {
+    // Every fifth is the one before it again.
+    let features = Vec::from_iter((1..=40).map(|n| feature(&(n - usize::from(n % 5 == 0)).to_string())));
+    let record = async |feature: &Feature| {
+        let result = store.record(&[change(feature, 1, vec![start("a")])], Some(by("", "first"))).await;
+        assert_eq!(store.events(&feature.run, 0).await.unwrap().len(), 1, "it returned before the commit");
+        result
+    };
+    let results = futures_util::future::join_all(features.iter().map(record)).await;
+    assert_eq!(results.iter().filter(|it| matches!(it, Err(Error::Conflict))).count(), 8);
+    let claimed = std::collections::HashSet::<_>::from_iter(results.iter().flatten().flatten().map(Lease::step));
+    assert_eq!((claimed.len(), store.load().await.unwrap()), (32, [32, 0, 0]));
 }
 
 async fn each_step_is_claimed_once(store: Store) {

@@ -2,9 +2,11 @@
 
 use nachtwerk_core::budget::{Amount, Price, Usage};
 use nachtwerk_core::words;
+use schemars::JsonSchema;
 use secrecy::SecretString;
 
 words! {
+    #[derive(JsonSchema)]
     Api {
         Anthropic = "anthropic",
         /// The Responses API, which OpenAI's newer models need for tools.

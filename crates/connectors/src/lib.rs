@@ -6,6 +6,7 @@ pub mod github;
 
 use std::time::Duration;
 
+use nachtwerk_core::text::root_cause;
 pub use reqwest::header::HeaderMap;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,12 +31,6 @@ fn client(redirects: reqwest::redirect::Policy) -> Result<reqwest::Client, Error
     builder.build().map_err(|error| {
         Error::Lasting(format!("cannot set up HTTPS: {}; install CA certificates", root_cause(&error)))
     })
-}
-
-/// The innermost error. The outer ones repeat the address, which may be a secret.
-fn root_cause(error: &dyn std::error::Error) -> String {
-    let causes = std::iter::successors(error.source(), |&cause| cause.source());
-    causes.last().map_or("the request failed".to_owned(), ToString::to_string)
 }
 
 fn number(headers: &HeaderMap, name: &str) -> Option<u64> {

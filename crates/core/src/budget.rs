@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::{Add, Sub};
 use std::time::Duration;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// Millionths of a US dollar.
@@ -54,12 +55,16 @@ impl Add for Usage {
 }
 
 /// US dollars for a million tokens.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Price {
+    /// For a million fresh tokens in.
     pub input: f64,
+    /// For a million tokens out.
     pub output: f64,
+    /// For a million from the cache. Default: as `input`.
     pub cache_read: Option<f64>,
+    /// For a million into the cache. Default: a quarter more than `input`.
     pub cache_write: Option<f64>,
 }
 

@@ -70,3 +70,37 @@ pub const SIMULATED: &str = "sim_";
 pub fn unmarked(name: &str) -> &str {
     name.strip_prefix(SIMULATED).unwrap_or(name)
 }
+
+/// Clients' and labels' names are the same in any case.
+pub fn is_same_name(a: &str, b: &str) -> bool {
+    a.to_lowercase() == b.to_lowercase()
+}
+
+/// The innermost error of a request. The outer ones repeat the address, which may be a secret.
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    let causes = std::iter::successors(error.source(), |&cause| cause.source());
+    causes.last().map_or("the request failed".to_owned(), ToString::to_string)
+}
+
+/// A setting that is one text, or a list of them.
+#[derive(Clone, Debug, Default, serde::Deserialize, schemars::JsonSchema)]
+#[serde(try_from = "toml::Value")]
+#[schemars(try_from = "Vec<String>", title = "text or list", extend("type" = ["string", "array"]))]
+pub struct Texts(Vec<String>);
+
+impl TryFrom<toml::Value> for Texts {
+    type Error = &'static str;
+
+    fn try_from(value: toml::Value) -> Result<Self, Self::Error> {
+        let list = if value.is_str() { vec![value].into() } else { value };
+        list.try_into().map(Self).map_err(|_| "write a text in quotes, or a list of them")
+    }
+}
+
+impl std::ops::Deref for Texts {
+    type Target = [String];
+
+    fn deref(&self) -> &[String] {
+        &self.0
+    }
+}

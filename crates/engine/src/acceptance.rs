@@ -19,7 +19,7 @@ use serde::Serialize;
 const MAX_ITEMS: usize = 30;
 
 words! {
-    #[derive(Default)]
+    #[derive(Default, JsonSchema)]
     Language {
         #[default]
         English = "en",

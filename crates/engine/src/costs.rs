@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use nachtwerk_core::budget::dollars;
-use nachtwerk_core::text::suggest;
+use nachtwerk_core::text::{is_same_name, suggest};
 use nachtwerk_core::words;
 use nachtwerk_store::CostRow;
 use schemars::JsonSchema;
@@ -139,8 +139,8 @@ impl Factory {
         let period = since.as_ref().map_or(Ok(0), |day| start_of(day, 0))?
             ..until.as_ref().map_or(Ok(i64::MAX), |day| start_of(day, 1))?;
         let mut rows = self.store.costs(feature.as_deref(), by == By::Step, period).await?;
-        rows.retain(|row| scope.as_ref().is_none_or(|only| row.client.to_lowercase() == only.to_lowercase()));
-        let is_wanted = |row: &CostRow| client.is_none_or(|client| row.client.to_lowercase() == client.to_lowercase());
+        rows.retain(|row| scope.as_ref().is_none_or(|only| is_same_name(&row.client, only)));
+        let is_wanted = |row: &CostRow| client.is_none_or(|client| is_same_name(&row.client, client));
         if let Some(client) = client.filter(|_| !rows.is_empty() && !rows.iter().any(is_wanted)) {
             let known: std::collections::BTreeSet<_> =
                 rows.iter().map(|row| &*row.client).filter(|it| !it.is_empty()).collect();

@@ -3,14 +3,14 @@
 //! A run's state is its events replayed. The state kept here is only a head start: the store refuses a decision that
 //! another process has overtaken, and the events are then read again.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::{Blob, Intake, Spec, Type};
 use nachtwerk_core::graph::Graph;
-use nachtwerk_core::run::{Effect, Event, Run, Status, Terms};
+use nachtwerk_core::run::{Effect, Event, Run, Status};
 use nachtwerk_store::{Change, Claimant, Delivery, Feature, Lease, NewRun, Notice, Presence, Store};
 use nachtwerk_workspace::Workspace;
 use serde::de::DeserializeOwned;
@@ -18,6 +18,7 @@ use tokio::sync::{Notify, watch};
 
 use crate::config::{self, Config, Project};
 use crate::crash::Point;
+use crate::start::{Inputs, Start};
 use crate::{Error, Result};
 
 /// How long at most a run's state and workspace are kept while none of its steps runs here.
@@ -26,7 +27,7 @@ const IDLE: Duration = Duration::from_mins(10);
 const KEPT_GRAPHS: usize = 16;
 
 pub struct Factory {
-    pub(crate) settings: config::Live,
+    pub(crate) settings: config::Settings,
     pub(crate) store: Store,
     /// Tells feeds that an event is recorded.
     pub(crate) changed: watch::Sender<()>,
@@ -63,47 +64,12 @@ pub(crate) struct With<'a> {
     pub claimant: Option<Claimant<'a>>,
 }
 
-/// What a run is given besides its spec.
-#[derive(Clone, Default)]
-pub(crate) struct Inputs {
-    pub digests: BTreeMap<Type, Digest>,
-    /// Those that are not stored yet.
-    pub blobs: Vec<Blob>,
-    pub terms: Terms,
-}
-
-impl Inputs {
-    pub fn add(&mut self, ty: Type, blob: Blob) {
-        self.digests.insert(ty, blob.digest.clone());
-        self.blobs.push(blob);
-    }
-
-    /// For a run that goes on from `run`, and has to earn its consents anew.
-    pub fn of(run: &Run) -> Self {
-        Self {
-            digests: run.inputs().clone(),
-            blobs: Vec::new(),
-            terms: Terms { is_supervised: run.terms().is_supervised, ..Terms::default() },
-        }
-    }
-}
-
-/// A new run with its first event applied, not yet recorded.
-pub(crate) struct Start {
-    feature: Feature,
-    event: Event,
-    run: Run,
-    effects: Vec<Effect>,
-    blobs: Vec<Blob>,
-    after: Option<String>,
-}
-
 impl Factory {
     pub async fn open(config: Config) -> Result<Arc<Self>> {
         crate::crash::check()?;
         let store = crate::database::open(&config).await?;
         Ok(Arc::new(Self {
-            settings: config::Live::new(config),
+            settings: config::Settings::new(config),
             store,
             forked: Notify::new(),
             posted: Notify::new(),
@@ -226,6 +192,13 @@ impl Factory {
             Err(Error::Illegal { .. }) => Ok(false),
             other => other.map(|_| true),
         }
+    }
+
+    pub(crate) async fn mark_merged(&self, feature: &Feature) -> Result<()> {
+        if self.record_if_legal(feature, &Event::Merged, With::default()).await? {
+            tracing::info!("{}: {}", feature.id, Status::Merged);
+        }
+        Ok(())
     }
 
     /// The state of a feature's run, from its events.
@@ -358,34 +331,5 @@ impl Factory {
                 .then(|| run.rounds().max(1)),
             effects,
         })
-    }
-}
-
-impl Start {
-    /// `after` is the ended run that this one follows.
-    pub fn new(
-        mut feature: Feature,
-        graph: &Arc<Graph>,
-        spec: Option<&Spec>,
-        given: &Inputs,
-        base: &str,
-        released: bool,
-        after: Option<String>,
-    ) -> Result<Self> {
-        let spec_blob = spec.map(Blob::json);
-        feature.spec = spec_blob.as_ref().map(|blob| blob.digest.clone());
-        let blobs: Vec<_> =
-            [Blob::json(&graph.source)].into_iter().chain(spec_blob).chain(given.blobs.clone()).collect();
-        match spec {
-            Some(spec) => feature.title = spec.label().to_owned(),
-            None if feature.title.is_empty() => feature.title.clone_from(&graph.name),
-            None => {}
-        }
-        feature.spec_id = spec.and_then(|spec| spec.id.as_deref()).map(Spec::key).unwrap_or_default();
-        let inputs = given.digests.clone().into_iter().chain(feature.spec.clone().map(|it| (Type::Spec, it))).collect();
-        let event = Event::Queued { inputs, base: base.to_owned(), released, terms: given.terms.clone() };
-        let mut run = Run::new(graph.clone());
-        let effects = run.apply(&event).map_err(|source| Error::Illegal { feature: feature.id.clone(), source })?;
-        Ok(Self { feature, event, run, effects, blobs, after })
     }
 }

@@ -18,7 +18,7 @@ use nachtwerk_workspace::{Mirror, Remote, Site, TakenOver, Workspace};
 use tokio::sync::OnceCell;
 
 use crate::config::{Config, Project};
-use crate::factory::Inputs;
+use crate::start::Inputs;
 use crate::{Error, Result, read_spec, text_file};
 
 #[derive(Clone)]

@@ -207,6 +207,8 @@ pub enum Command {
     },
     /// Print a script that completes these commands in a shell
     Completions { shell: clap_complete::Shell },
+    /// Print the JSON Schema of a kind of file, for completion in an editor
+    Schema { of: File },
     /// List what a feature's hooks decided
     Audit {
         feature: String,
@@ -412,6 +414,13 @@ pub enum Graph {
         #[arg(long, value_enum, default_value = "mermaid")]
         format: Format,
     },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum File {
+    Nachtwerk,
+    Project,
+    Graph,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use clap::CommandFactory;
 use jiff::Timestamp;
 use nachtwerk_engine::adopt::{self, Adoption, Health, Probe};
-use nachtwerk_engine::config::{Config, Home, Switches};
+use nachtwerk_engine::config::{Config, Home, Project, Switches, schema};
 use nachtwerk_engine::costs::Selection;
 use nachtwerk_engine::operator::{Action, Grant, Operator};
 use nachtwerk_engine::views::local;
@@ -145,6 +145,13 @@ pub async fn execute(Cli { command, json, simulate, real_model, scenario }: Cli)
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "nachtwerk", &mut script);
             Printer { json: false }.print(&(), || String::from_utf8_lossy(&script).into_owned());
+        }
+        Command::Schema { of } => {
+            Printer { json: false }.print(&(), || match of {
+                cli::File::Nachtwerk => format!("{:#}", schema::of::<Config>().as_value()),
+                cli::File::Project => format!("{:#}", schema::of::<Project>().as_value()),
+                cli::File::Graph => schema::GRAPH.into(),
+            });
         }
         Command::Audit { feature, holdouts } => {
             let (me, id) = me_at(&feature).await?;

@@ -9,7 +9,7 @@ use nachtwerk_formats::report::Coverage;
 use nachtwerk_workspace::{Changed, Result};
 
 use crate::changes::Changes;
-use crate::runs::{Run, Tree};
+use crate::runs::{CheckRun, Tree};
 use crate::{Check, Verifier};
 
 pub const MAX_FINDINGS: usize = 30;
@@ -18,7 +18,7 @@ pub const MAX_FINDINGS: usize = 30;
 type Lines = BTreeMap<String, Vec<Range<u32>>>;
 
 /// The output goes along only where no finding says what is wrong, or findings were merely picked out of it.
-pub fn conclude(check: &Check, run: &Run, passed: bool, mut findings: Vec<Finding>) -> CheckResult {
+pub fn conclude(check: &Check, run: &CheckRun, passed: bool, mut findings: Vec<Finding>) -> CheckResult {
     let needs_output = !passed && (findings.is_empty() || check.evidence == Evidence::ExitCode);
     if findings.len() > MAX_FINDINGS {
         let more = findings.split_off(MAX_FINDINGS).len();

@@ -118,14 +118,14 @@ impl Verifier<'_> {
             holdout.files.iter().filter(|file| file.path == script || file.path.starts_with("lib/")).collect();
         let Commands { serve, holdout_runs, holdout_time, .. } = self.commands;
         let key = Digest::of(format!("{:?}", (&tree.key, files, serve, holdout_runs, holdout_time)));
-        let known = self.memory.known::<Trial>(&key).await;
+        let known = self.results.known::<Trial>(&key).await;
         if let Some(trial) = known.filter(|trial| trial.word == Word::Passed || !self.retries_failures) {
             return Ok(trial);
         }
         let mut trial = self.every_time(bench, script, product).await?;
         trial.output = clip(trial.output.trim_end(), 4000);
         if trial.word != Word::Timeout {
-            self.memory.remember(key, &trial).await;
+            self.results.remember(key, &trial).await;
         }
         Ok(trial)
     }

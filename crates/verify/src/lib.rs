@@ -28,7 +28,7 @@ use tokio::time::Instant;
 use changes::Changes;
 pub use holdout::Proof;
 pub use paths::{Paths, globs, is_instruction};
-pub use runs::{Builds, Memory};
+pub use runs::{Builds, Results};
 
 /// In a verification's log, everything from this line on may quote holdouts.
 pub const HOLDOUT_PART: &str = "\n=== holdouts ===\n";
@@ -81,7 +81,7 @@ pub struct Verifier<'a> {
     pub workspace: &'a Arc<Workspace>,
     pub environment: &'a Environment,
     pub commands: &'a Commands,
-    pub memory: &'a dyn Memory,
+    pub results: &'a dyn Results,
     pub builds: &'a Builds,
     pub deadline: Instant,
     /// A human has asked for another try, perhaps after mending the machine, so a failure is not taken from memory.

@@ -23,12 +23,12 @@ use crate::{Check, REPORT_VARIABLE, Verifier};
 const MAX_OUTPUT: usize = 100_000;
 
 /// Where results outlast a step. Losing one costs only time.
-pub trait Memory: Sync {
+pub trait Results: Sync {
     fn recall(&self, key: Digest) -> BoxFuture<'_, Option<Vec<u8>>>;
     fn keep(&self, key: Digest, result: Vec<u8>) -> BoxFuture<'_, ()>;
 }
 
-impl dyn Memory + '_ {
+impl dyn Results + '_ {
     /// A result that cannot be read counts as not known.
     pub async fn known<T: DeserializeOwned>(&self, key: &Digest) -> Option<T> {
         serde_json::from_slice(&self.recall(key.clone()).await?).ok()
@@ -57,7 +57,7 @@ pub struct Tree {
 
 /// What one check did on one tree.
 #[derive(Default, Serialize, Deserialize)]
-pub struct Run {
+pub struct CheckRun {
     pub exit_code: Option<i32>,
     pub output: String,
     /// Why there is no report, where one was due.
@@ -67,7 +67,7 @@ pub struct Run {
     pub coverage: Coverage,
 }
 
-impl Run {
+impl CheckRun {
     pub fn exited_cleanly(&self) -> bool {
         self.exit_code == Some(0)
     }
@@ -126,12 +126,12 @@ impl Verifier<'_> {
     }
 
     pub(crate) async fn build_failure(&self, tree: &Tree) -> Result<Option<CheckResult>> {
-        if self.memory.recall(tree.key.clone()).await.is_some() {
+        if self.results.recall(tree.key.clone()).await.is_some() {
             return Ok(None);
         }
         let failure = self.built(tree).await?.as_ref().err().cloned();
         if failure.is_none() {
-            self.memory.keep(tree.key.clone(), Vec::new()).await;
+            self.results.keep(tree.key.clone(), Vec::new()).await;
         }
         Ok(failure)
     }
@@ -147,15 +147,21 @@ impl Verifier<'_> {
             .map(|failure| format!("`{}`: {}", failure.command, clip(&failure.output, 1200))))
     }
 
-    pub(crate) async fn run(&self, check: &Check, tree: &Tree) -> Result<Run> {
+    pub(crate) async fn run(&self, check: &Check, tree: &Tree) -> Result<CheckRun> {
         self.run_again(check, tree, 0, self.deadline).await
     }
 
     /// Each `repeat` is a run of its own.
-    pub(crate) async fn run_again(&self, check: &Check, tree: &Tree, repeat: usize, deadline: Instant) -> Result<Run> {
+    pub(crate) async fn run_again(
+        &self,
+        check: &Check,
+        tree: &Tree,
+        repeat: usize,
+        deadline: Instant,
+    ) -> Result<CheckRun> {
         let against = if check.evidence == Evidence::Mutation { self.workspace.base() } else { String::new() };
         let key = Digest::of(format!("{:?}", (&tree.key, &check.run, check.evidence, &check.report, repeat, against)));
-        let known = self.memory.known::<Run>(&key).await;
+        let known = self.results.known::<CheckRun>(&key).await;
         if let Some(run) = known.filter(|run| run.exited_cleanly() || !self.retries_failures) {
             self.note(false, &format!("$ {}\n[on {}: known from an earlier run]\n", check.run, self.name(tree)));
             return Ok(run);
@@ -163,10 +169,10 @@ impl Verifier<'_> {
         let stack = match self.built(tree).await? {
             Ok(stack) => stack,
             Err(failed) => {
-                return Ok(Run {
+                return Ok(CheckRun {
                     unreadable: Some("the build failed".into()),
                     output: failed.output.clone(),
-                    ..Run::default()
+                    ..CheckRun::default()
                 });
             }
         };
@@ -176,7 +182,7 @@ impl Verifier<'_> {
         let run = blocking(move || read(evidence, &output, &remains, &root)).await;
         // A missing tool or report and a timeout may be the machine's doing, and must not outlive their cause.
         if run.unreadable.is_none() && !matches!(run.exit_code, None | Some(126..)) {
-            self.memory.remember(key, &run).await;
+            self.results.remember(key, &run).await;
         }
         Ok(run)
     }
@@ -231,8 +237,8 @@ impl Verifier<'_> {
     }
 }
 
-fn read(evidence: Evidence, output: &Output, remains: &Remains, root: &str) -> Run {
-    let mut run = Run { exit_code: output.code(), output: clip(&output.text, 4000), ..Run::default() };
+fn read(evidence: Evidence, output: &Output, remains: &Remains, root: &str) -> CheckRun {
+    let mut run = CheckRun { exit_code: output.code(), output: clip(&output.text, 4000), ..CheckRun::default() };
     if matches!(evidence, Evidence::ExitCode | Evidence::Lint | Evidence::Mutation) {
         run.findings = report::diagnostics(&output.text, root);
         let may_hide_one = evidence == Evidence::Lint && output.is_cut() && !output.passed();

@@ -13,7 +13,7 @@ use nachtwerk_workspace::sandbox::PROJECT;
 
 use crate::changes::{Changes, names_test};
 use crate::gates::conclude;
-use crate::runs::{Run, Tree};
+use crate::runs::{CheckRun, Tree};
 use crate::{Check, Verifier};
 
 /// How often base runs once a test is in doubt. Three runs notice a test that fails one time in ten only 27% of the time.
@@ -39,7 +39,7 @@ impl Tally {
 }
 
 impl<'a> Tallies<'a> {
-    pub fn of(run: &'a Run) -> Self {
+    pub fn of(run: &'a CheckRun) -> Self {
         let mut tallies = BTreeMap::<_, Tally>::new();
         for test in &run.tests.0 {
             let tally = tallies.entry(test.id.as_str()).or_default();

@@ -22,7 +22,7 @@ use nachtwerk_core::run::{Halt, Stop};
 
 pub use folder::{Entry, Folder};
 pub use foreign::TakenOver;
-pub use git::{Mirror, Remote, Token, tether};
+pub use git::{Mirror, Remote, TokenSource, tether};
 pub use proxy::{Proxy, REGISTRIES, allows};
 pub use setup::{Environment, Stack};
 pub use site::{Scratch, Site, random_hex};

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use nachtwerk_core::run::Halt;
 use nachtwerk_workspace::sandbox::Command;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -19,13 +20,15 @@ use crate::session::Session;
 /// Calls that have begun and not ended. A program that announces more is not listened to.
 const MAX_OPEN: usize = 1000;
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Acp {
+    /// An absolute path, and its arguments. `{url}`, `{token}` and `{model}` stand for the gateway's.
     pub command: Vec<String>,
     /// What it needs outside `/usr`, besides its own file.
     #[serde(default)]
     pub folders: Vec<PathBuf>,
+    /// Its variables, with the same placeholders.
     #[serde(default)]
     pub env: BTreeMap<String, String>,
 }

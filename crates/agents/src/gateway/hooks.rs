@@ -11,6 +11,7 @@ use nachtwerk_core::text::{clip, line};
 use nachtwerk_core::{Digest, words};
 use nachtwerk_workspace::sandbox::{Capture, Command, PROJECT, read_until};
 use regex::Regex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -24,7 +25,7 @@ const MAX_REASON: usize = 10_000;
 const MAX_ASKED: usize = 20_000;
 
 words! {
-    #[derive(PartialOrd, Ord)]
+    #[derive(PartialOrd, Ord, JsonSchema)]
     Event {
         PreToolUse = "PreToolUse",
         PostToolUse = "PostToolUse",

@@ -2,7 +2,6 @@
 //! and retries what fails before the agent has seen any of it.
 
 use std::collections::BTreeMap;
-use std::error::Error as _;
 use std::io;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, LazyLock};
@@ -14,6 +13,7 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use nachtwerk_core::run::Halt;
+use nachtwerk_core::text::root_cause;
 use secrecy::ExposeSecret;
 use serde_json::json;
 use serde_json::value::RawValue;
@@ -165,11 +165,11 @@ impl Call {
             let sent = timeout(silence, send(&self.session.assignment.model, body, &self.headers)?.send()).await;
             let mut response = sent.map_err(silent)?.map_err(|error| {
                 reply.never_connected = error.is_connect() || error.is_builder();
-                describe(&error)
+                root_cause(&error)
             })?;
             (reply.status, reply.headers) = (Some(response.status()), std::mem::take(response.headers_mut()));
             while let Some(chunk) =
-                timeout(silence, response.chunk()).await.map_err(silent)?.map_err(|error| describe(&error))?
+                timeout(silence, response.chunk()).await.map_err(silent)?.map_err(|error| root_cause(&error))?
             {
                 reply.push(self.session.assignment.model.api, &chunk);
                 if reply.size > MAX_BODY {
@@ -196,13 +196,8 @@ impl Call {
     }
 }
 
-fn describe(error: &reqwest::Error) -> String {
-    let deepest = std::iter::successors(error.source(), |&cause| cause.source()).last();
-    deepest.map_or("the request failed".into(), ToString::to_string)
-}
-
 fn send(model: &Model, body: Vec<u8>, headers: &HeaderMap) -> Result<reqwest::RequestBuilder, String> {
-    let mut request = CLIENT.as_ref().map_err(describe)?.post(model.endpoint());
+    let mut request = CLIENT.as_ref().map_err(|error| root_cause(error))?.post(model.endpoint());
     let is_passed_on = |name: &str| PASSED_ON.contains(&name) || (model.subscription && PROGRAM_NAMES.contains(&name));
     for (name, value) in headers.iter().filter(|(name, _)| is_passed_on(name.as_str())) {
         request = request.header(name, value);
@@ -231,10 +226,10 @@ pub async fn try_model(model: &Model) -> Result<(), String> {
         _ => json!({ "model": model.name, "messages": hello, "max_tokens": 16 }),
     };
     let request = send(model, body.to_string().into(), &HeaderMap::new())?.timeout(Duration::from_mins(1));
-    let response = request.send().await.map_err(|error| format!("cannot be reached: {}", describe(&error)))?;
+    let response = request.send().await.map_err(|error| format!("cannot be reached: {}", root_cause(&error)))?;
     let mut reply = Reply::default();
     reply.status = Some(response.status());
-    reply.push(model.api, &response.bytes().await.map_err(|error| describe(&error))?);
+    reply.push(model.api, &response.bytes().await.map_err(|error| root_cause(&error))?);
     match reply.failure() {
         // It has got past the key to find fault with the request.
         (Failure::Refused { .. }, _) => Ok(()),

@@ -4,12 +4,13 @@
 mod mail;
 pub mod webhook;
 
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use nachtwerk_core::text::{clip, line, printable};
+use nachtwerk_core::text::{Texts, clip, line, printable};
 use reqwest::{RequestBuilder, Url};
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -17,27 +18,37 @@ use tokio::io::AsyncWriteExt;
 
 use crate::{Error, TIMEOUT, client, number, root_cause};
 
-pub enum Channel {
+/// In the configuration, `S` says where each secret is kept.
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
+pub enum Channel<S = SecretString> {
     Slack {
-        url: SecretString,
+        /// Of an incoming webhook.
+        url: S,
     },
-    /// The address ends with the topic.
     Ntfy {
-        url: SecretString,
-        token: Option<SecretString>,
+        /// It ends with the topic.
+        url: S,
+        /// For a topic that needs one.
+        token: Option<S>,
     },
     Mail {
-        url: SecretString,
+        /// An smtp:// or smtps:// address.
+        url: S,
+        /// The sender.
         from: String,
-        to: Vec<String>,
+        /// The recipients.
+        to: Texts,
     },
     Webhook {
-        url: SecretString,
-        secret: Option<SecretString>,
+        /// It gets each notice as JSON.
+        url: S,
+        /// Signs it, as Standard Webhooks says.
+        secret: Option<S>,
     },
     Command {
+        /// It runs outside any sandbox, with the notice on standard input.
         run: String,
-        folder: PathBuf,
     },
 }
 
@@ -55,6 +66,33 @@ pub struct Message {
     pub data: Map<String, Value>,
 }
 
+impl<S> Channel<S> {
+    /// The same channel with what `read` makes of each of its secrets.
+    pub fn map<'a, T, E>(&'a self, mut read: impl FnMut(&'a S) -> Result<T, E>) -> Result<Channel<T>, E> {
+        Ok(match self {
+            Self::Slack { url } => Channel::Slack { url: read(url)? },
+            Self::Ntfy { url, token } => {
+                Channel::Ntfy { url: read(url)?, token: token.as_ref().map(read).transpose()? }
+            }
+            Self::Mail { url, from, to } => Channel::Mail { url: read(url)?, from: from.clone(), to: to.clone() },
+            Self::Webhook { url, secret } => {
+                Channel::Webhook { url: read(url)?, secret: secret.as_ref().map(read).transpose()? }
+            }
+            Self::Command { run } => Channel::Command { run: run.clone() },
+        })
+    }
+
+    /// The simulators speak no mail and run no command, so those arrive as webhooks.
+    pub fn simulated(&self, simulators: &str) -> Channel {
+        let url = |path| format!("{simulators}/notices/{path}").into();
+        match self {
+            Self::Slack { .. } => Channel::Slack { url: url("slack") },
+            Self::Ntfy { .. } => Channel::Ntfy { url: url("topic"), token: None },
+            _ => Channel::Webhook { url: url("hook"), secret: None },
+        }
+    }
+}
+
 impl Channel {
     /// Refuses what no attempt could send.
     pub fn check(&self) -> Result<(), Error> {
@@ -69,7 +107,8 @@ impl Channel {
         }
     }
 
-    pub async fn send(&self, message: &Message) -> Result<(), Error> {
+    /// `folder` is where a command starts.
+    pub async fn send(&self, message: &Message, folder: &Path) -> Result<(), Error> {
         let Message { subject, text, id, kind, .. } = message;
         let post = |url| Ok::<_, Error>(client(reqwest::redirect::Policy::none())?.post::<Url>(url));
         match self {
@@ -97,7 +136,7 @@ impl Channel {
             Self::Webhook { url, secret } => {
                 deliver(webhook::fill(post(address(url)?)?, secret.as_ref(), message)?, &[410]).await
             }
-            Self::Command { run, folder } => {
+            Self::Command { run } => {
                 let ran = tokio::time::timeout(TIMEOUT, command(run, folder, message)).await;
                 ran.unwrap_or_else(|_| Err(std::io::ErrorKind::TimedOut.into()))
                     .map_err(|error| Error::passing(format!("it failed: {error}")))
@@ -135,7 +174,7 @@ async fn deliver(request: RequestBuilder, lasting: &[u16]) -> Result<(), Error> 
 }
 
 /// The message never becomes part of the command line.
-async fn command(run: &str, folder: &PathBuf, message: &Message) -> std::io::Result<()> {
+async fn command(run: &str, folder: &Path, message: &Message) -> std::io::Result<()> {
     let mut shell = tokio::process::Command::new("sh");
     shell.args(["-c", run]).current_dir(folder).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped());
     shell

@@ -1,6 +1,7 @@
 //! Issues, the comments on issues and pull requests, and who may give orders in them.
 
 use jiff::Timestamp;
+use nachtwerk_core::text::is_same_name;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -81,8 +82,7 @@ impl GitHub {
     /// The last time that an issue was given `label`.
     pub async fn labelling(&self, number: u64, label: &str) -> Result<Option<Labelling>, Error> {
         let events = self.list(&format!("issues/{number}/events"), |it: &Labelling| it.id).await?;
-        let has_label =
-            |it: &Labelling| it.label.as_ref().is_some_and(|it| it.name.to_lowercase() == label.to_lowercase());
+        let has_label = |it: &Labelling| it.label.as_ref().is_some_and(|it| is_same_name(&it.name, label));
         let newest = events.iter().map(|it| it.id).max().unwrap_or_default();
         Ok(events.into_iter().rfind(|it| it.event == "labeled" && has_label(it)).map(|it| Labelling { newest, ..it }))
     }

@@ -2,6 +2,7 @@
 //! need not doubt a name, a bound or an edge.
 
 mod condition;
+mod edges;
 mod fields;
 mod include;
 mod order;

@@ -3,11 +3,13 @@
 use std::fmt;
 use std::str::FromStr;
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 
 /// The program that an agent is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(extend("examples" = ["builtin", "claude-code", "codex"]))]
 pub enum Program {
     #[default]
     Builtin,
@@ -55,10 +57,12 @@ impl fmt::Display for Program {
 }
 
 /// A choice of program and model. What it leaves open is chosen further out.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Staff {
+    /// `builtin`, `claude-code`, `codex` or `acp:<name>`.
     pub agent: Option<Program>,
+    /// Such as `anthropic/claude-sonnet-4-6`.
     pub model: Option<String>,
     /// Works while this one's account is paused or its provider is down.
     pub fallback: Option<Box<Staff>>,

@@ -11,12 +11,12 @@ use nachtwerk_core::artifact::CheckResult;
 use nachtwerk_core::graph::Graph;
 use nachtwerk_core::text::{clip, line};
 use nachtwerk_core::{Digest, words};
-use nachtwerk_verify::{Memory, Verifier};
+use nachtwerk_verify::{Results, Verifier};
 use nachtwerk_workspace::{Mirror, Site, Workspace, random_hex, sandbox};
 use serde::Serialize;
 use tokio::time::Instant;
 
-use crate::config::{Channels, Config, Project, role_of};
+use crate::config::{Channels, Config, Project, open_channel, role_of};
 use crate::{Error, Factory, Result, housekeeping, order};
 
 words! {
@@ -183,7 +183,7 @@ impl<F: FnMut(Probe)> Doctor<F> {
             let message =
                 Message { kind: "test".into(), text: "This channel works.".into(), id, subject, ..Message::default() };
             let send = async {
-                let sent = entry.open(name, &config.home.config)?.send(&message).await;
+                let sent = open_channel(name, entry)?.send(&message, &config.home.config).await;
                 sent.map_err(|why| Error::Input(format!("the channel `{name}` took no message: {why}; correct it")))
             };
             self.check("notifications", send.await, |()| format!("`{name}` took a test message"));
@@ -231,7 +231,7 @@ impl<F: FnMut(Probe)> Doctor<F> {
 /// A doctor believes no earlier result.
 struct Forgetful;
 
-impl Memory for Forgetful {
+impl Results for Forgetful {
     fn recall(&self, _: Digest) -> BoxFuture<'_, Option<Vec<u8>>> {
         Box::pin(async { None })
     }
@@ -248,7 +248,7 @@ async fn rehearse(project: &Project, mirror: Mirror, base: &str) -> Result<Vec<C
         workspace: &workspace,
         environment: &environment,
         commands: &project.commands().map_err(Error::Input)?,
-        memory: &Forgetful,
+        results: &Forgetful,
         builds: &Default::default(),
         deadline: Instant::now() + project.step_limits().time,
         retries_failures: true,

@@ -3,78 +3,54 @@
 //! The factory's channels hear of every project. A project's own hear of that project alone, and never of money.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::convert::Infallible;
 
 use nachtwerk_connectors::channel::Channel;
 use nachtwerk_core::text::suggest;
 use nachtwerk_core::words;
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Config, Project, Secret, Time, Words};
+use super::{Config, Project, Secret, Time};
 use crate::{Error, Result};
 
-pub type Channels = BTreeMap<String, ChannelEntry>;
+pub type Channels = BTreeMap<String, Channel<Secret>>;
 
-#[derive(Debug, Deserialize)]
-#[serde(tag = "kind", rename_all = "snake_case", deny_unknown_fields)]
-pub enum ChannelEntry {
-    Slack { url: Secret },
-    Ntfy { url: Secret, token: Option<Secret> },
-    Mail { url: Secret, from: String, to: Words },
-    Webhook { url: Secret, secret: Option<Secret> },
-    Command { run: String },
-}
-
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Questions {
+    /// When an unanswered question is raised once more.
     pub remind: Option<Time>,
+    /// When `default` answers it.
     pub deadline: Option<Time>,
+    /// It never approves, and never grants money or rounds.
     pub default: Option<Fallback>,
 }
 
 words! {
     /// What a question's deadline stands for.
+    #[derive(JsonSchema)]
     Fallback {
         Recommended = "recommended",
         Cancel = "cancel",
     }
 }
 
-impl ChannelEntry {
-    pub(super) fn secrets(&self) -> impl Iterator<Item = &Secret> {
-        let (url, more) = match self {
-            Self::Slack { url } | Self::Mail { url, .. } => (Some(url), None),
-            Self::Ntfy { url, token: more } | Self::Webhook { url, secret: more } => (Some(url), more.as_ref()),
-            Self::Command { .. } => (None, None),
-        };
-        url.into_iter().chain(more)
+pub(super) fn secrets(channels: &Channels) -> Vec<&Secret> {
+    let mut all = Vec::new();
+    for channel in channels.values() {
+        let Ok(_) = channel.map(|secret| {
+            all.push(secret);
+            Ok::<_, Infallible>(())
+        });
     }
+    all
+}
 
-    /// The simulators speak no mail and run no command, so those arrive as webhooks.
-    pub(crate) fn simulated(&self, simulators: &str) -> Channel {
-        let url = |path| format!("{simulators}/notices/{path}").into();
-        match self {
-            Self::Slack { .. } => Channel::Slack { url: url("slack") },
-            Self::Ntfy { .. } => Channel::Ntfy { url: url("topic"), token: None },
-            _ => Channel::Webhook { url: url("hook"), secret: None },
-        }
-    }
-
-    /// `folder` is where a command starts.
-    pub(crate) fn open(&self, name: &str, folder: &Path) -> Result<Channel> {
-        let read = |secret: &Secret| secret.read(&format!("what the channel `{name}` needs"));
-        let optional = |secret: &Option<Secret>| secret.as_ref().map(read).transpose();
-        let channel = match self {
-            Self::Slack { url } => Channel::Slack { url: read(url)? },
-            Self::Ntfy { url, token } => Channel::Ntfy { url: read(url)?, token: optional(token)? },
-            Self::Mail { url, from, to } => Channel::Mail { url: read(url)?, from: from.clone(), to: to.to_vec() },
-            Self::Webhook { url, secret } => Channel::Webhook { url: read(url)?, secret: optional(secret)? },
-            Self::Command { run } => Channel::Command { run: run.clone(), folder: folder.to_owned() },
-        };
-        channel.check().map_err(|why| Error::Input(format!("the channel `{name}` cannot work: {why}")))?;
-        Ok(channel)
-    }
+pub(crate) fn open_channel(name: &str, entry: &Channel<Secret>) -> Result<Channel> {
+    let channel = entry.map(|secret| secret.read(&format!("what the channel `{name}` needs")))?;
+    channel.check().map_err(|why| Error::Input(format!("the channel `{name}` cannot work: {why}")))?;
+    Ok(channel)
 }
 
 impl Config {
@@ -101,7 +77,7 @@ impl Config {
             match name.contains(['/', '#']) {
                 true => Err(Error::Input(format!("`{name}` cannot name a channel; leave out `/` and `#`"))),
                 false if project.is_some_and(|it| it.simulated) => Ok(()),
-                false => entry.open(name, &self.home.config).map(drop),
+                false => open_channel(name, entry).map(drop),
             }
         })
     }

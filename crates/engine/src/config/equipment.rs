@@ -7,10 +7,11 @@ use nachtwerk_agents::{Event, Hook, Server};
 use nachtwerk_core::guard::Guard;
 use nachtwerk_core::text::suggest;
 use regex::Regex;
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
-use super::{Config, Pattern, Project, Secret, Time};
+use super::{Config, Pattern, Project, Secret, Time, channels};
 use crate::{Error, Result};
 
 const HOOK_TIME: Duration = Duration::from_mins(10);
@@ -20,13 +21,18 @@ const USUAL_SECRETS: [&str; 4] = ["ANTHROPIC_API_KEY", "OPENAI_API_KEY", "CLAUDE
 
 pub type Hooks = BTreeMap<Event, Vec<HookEntry>>;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HookEntry {
+    /// It runs in the sandbox, and blocks by exiting with 2.
     command: String,
+    /// Tools' names, as `Edit|Write` or a regular expression. Default: all.
+    #[schemars(with = "String")]
     #[serde(default)]
     matcher: Matcher,
+    /// Default: 10m.
     timeout: Option<Time>,
+    /// Default: all for `PreToolUse`, and otherwise builders.
     roles: Option<Vec<String>>,
 }
 
@@ -54,12 +60,15 @@ impl TryFrom<String> for Matcher {
     }
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServerEntry {
+    /// It speaks MCP on standard input and output, in the sandbox.
     command: String,
+    /// Its variables.
     #[serde(default)]
     pub(super) env: BTreeMap<String, String>,
+    /// Default: all.
     roles: Option<Vec<String>>,
 }
 
@@ -109,10 +118,10 @@ impl Config {
         let of_project = project.into_iter().flat_map(|it| {
             let named = [&it.secrets, &it.setup_secrets, &it.deployment.secrets].into_iter().flat_map(BTreeMap::values);
             let triggers = it.triggers.values().flat_map(|trigger| &trigger.secret);
-            named.chain(it.github.secrets()).chain(triggers).chain(it.channels.values().flat_map(|it| it.secrets()))
+            named.chain(it.github.secrets()).chain(triggers).chain(channels::secrets(&it.channels))
         });
         let providers = self.providers.values().flat_map(|provider| provider.secrets());
-        providers.chain(&self.database).chain(self.channels.values().flat_map(|it| it.secrets())).chain(of_project)
+        providers.chain(&self.database).chain(channels::secrets(&self.channels)).chain(of_project)
     }
 
     /// Knows each secret that this process can read.

@@ -5,40 +5,55 @@ use std::time::Duration;
 
 use nachtwerk_connectors::github::{GitHub, Login};
 use nachtwerk_core::{Digest, words};
-use nachtwerk_workspace::{Remote, Token};
+use nachtwerk_workspace::{Remote, TokenSource};
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
 use super::{Project, Secret, Time};
 use crate::Result;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct GitHubEntry {
+    /// `owner/name`. Default: as in an address on github.com.
     repository: Option<String>,
+    /// For Enterprise Server. Default: `https://api.github.com`.
     api: Option<String>,
+    /// Default: `env:GITHUB_TOKEN`.
     token: Option<Secret>,
+    /// In place of a token.
     app: Option<App>,
+    /// It makes an issue a feature. Default: `nachtwerk`.
     label: Option<String>,
+    /// How often GitHub and the remote are asked between takts. Default: 1m.
     poll: Option<Time>,
+    /// Lets GitHub's webhook ask for a look at once.
     pub webhook_secret: Option<Secret>,
+    /// The graph that runs after delivery. Default: `repair`.
     repair: Option<String>,
+    /// How often feedback goes to it unasked. Default: 3.
     max_repairs: Option<u32>,
+    /// Merges a pull request once it is verified and green. Default: people merge.
     pub merge: Option<Merge>,
+    /// How long after a delivery CI has to list its checks. Default: 2m.
     checks_wait: Option<Time>,
     /// It holds an App's token and earlier replies, so it is kept for as long as its secret stays the same.
     #[serde(skip)]
     client: Mutex<Option<(Digest, Arc<GitHub>)>>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct App {
+    /// The App's number.
     id: u64,
+    /// Its private key, as PEM.
     key: Secret,
 }
 
 words! {
+    #[derive(JsonSchema)]
     Merge {
         Commit = "merge",
         Squash = "squash",
@@ -96,7 +111,7 @@ impl Project {
         // The token goes only to the host whose API it is for. Without one, git's own credentials apply.
         let api = self.github.api().replace("://api.", "://");
         let same_host = url.starts_with("http") && url.split('/').take(3).eq(api.split('/').take(3));
-        let token = same_host.then(|| self.github().ok()?).flatten().map(|github| -> Token {
+        let token = same_host.then(|| self.github().ok()?).flatten().map(|github| -> TokenSource {
             Arc::new(move || {
                 let github = github.clone();
                 Box::pin(async move { github.token().await.map_err(|error| error.to_string()) })

@@ -6,9 +6,10 @@ mod channels;
 mod equipment;
 mod fitness;
 mod github;
-mod live;
 mod models;
 mod project;
+pub mod schema;
+mod settings;
 mod simulation;
 mod surroundings;
 mod triggers;
@@ -25,18 +26,20 @@ use nachtwerk_core::budget::Price;
 use nachtwerk_core::graph::{Program, Staff};
 use nachtwerk_core::text::{SIMULATED, suggest, unmarked};
 use nachtwerk_formats::takt::Takt;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-pub use channels::{ChannelEntry, Channels, Fallback, Questions};
+pub(crate) use channels::open_channel;
+pub use channels::{Channels, Fallback, Questions};
 pub use equipment::{Hooks, ServerEntry};
 pub(crate) use fitness::role_of;
-pub(crate) use live::Live;
 pub use models::Provider;
 pub use project::Project;
+pub(crate) use settings::Settings;
 pub use simulation::{Simulation, Switches};
 pub use triggers::On;
-pub use values::{Dollars, Pattern, Secret, Size, Time, Words};
+pub use values::{Dollars, Pattern, Secret, Size, Time};
 
 use crate::{Error, Result, text_file};
 
@@ -83,52 +86,69 @@ impl Home {
     }
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
     #[serde(skip)]
     pub home: Home,
-    /// A Postgres address. Without it, SQLite in the state folder.
+    /// A Postgres address, for several machines. Default: SQLite in the state folder.
     pub database: Option<Secret>,
     #[serde(skip)]
     pub switches: Switches,
+    /// For rehearsals.
     pub simulation: Simulation,
-    /// Steps at once, on all daemons together.
+    /// How many steps run at once, on all daemons together. Default: only `slots` limits them.
     pub concurrency: Option<NonZeroUsize>,
-    /// The same on this one.
+    /// How many on one daemon. Default: `concurrency`, or 2.
     slots: Option<NonZeroUsize>,
+    /// How long the steps of a daemon that has gone silent wait for it. Default: 60s.
     lease: Option<Time>,
-    /// The pause after a first fault of the surroundings.
+    /// The pause after a fault of the surroundings; it doubles with each further one. Default: 30s, for `run` 2s.
     pub backoff: Option<Time>,
+    /// For the dashboard, the API and webhooks. Default: 127.0.0.1:7878, or any free port if that is taken.
     pub listen: Option<SocketAddr>,
-    /// Where people reach it, if that is through a proxy.
+    /// Where people reach it, if that is through a proxy or by a name. No other name is answered.
     pub url: Option<String>,
+    /// They hear of every project.
     pub channels: Channels,
-    /// A crontab line, or `off`.
+    /// When the digest goes out, as a crontab line, or `off`. Default: `0 7 * * *`.
     digest: Option<String>,
+    /// How long there may be work without progress. Default: 2h.
     alarm_after: Option<Time>,
+    /// No step starts with less room in the cache folder. Default: 1G.
     pub min_free_disk: Option<Size>,
+    /// How long steps' logs are kept. Default: 90.
     pub keep_days: Option<NonZeroU16>,
+    /// `provider/model`. Default: the usual one of the provider whose key is set.
     pub model: Option<String>,
+    /// `builtin`, `claude-code`, `codex` or `acp:<name>`. Default: `builtin`.
     pub agent: Option<Program>,
+    /// Works while that model is at its limit or down.
     pub fallback: Option<Box<Staff>>,
+    /// Another program or model for one role, such as `reviewer`.
     pub roles: BTreeMap<String, Staff>,
-    /// Where each agent program is installed, if not on the `PATH`.
+    /// The absolute path of `claude-code` or `codex`, if it is not on the `PATH`.
     pub programs: BTreeMap<Program, PathBuf>,
+    /// `anthropic` and `openai` exist without being listed.
     pub providers: BTreeMap<String, Provider>,
+    /// In US dollars, by `provider/model`. None is built in.
     pub prices: BTreeMap<String, Price>,
+    /// Agents that speak the Agent Client Protocol.
     pub acp: BTreeMap<String, Acp>,
+    /// For all projects, before each project's own.
     pub hooks: Hooks,
+    /// Folders of skills for all projects, or of one skill each.
     pub skills: Vec<PathBuf>,
     /// For all features together, from noon to noon.
     pub night: Option<SharedCap>,
-    /// For each client's features together, in a calendar month.
+    /// For one client's features together, in a calendar month.
     pub clients: BTreeMap<String, SharedCap>,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct SharedCap {
+    /// A hard cap on what is billed.
     pub max_cost: Dollars,
 }
 

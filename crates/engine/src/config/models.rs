@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use nachtwerk_agents::{Api, Driver, Model};
 use nachtwerk_core::graph::{Program, Staff};
 use nachtwerk_core::text::suggest;
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 
@@ -23,13 +24,18 @@ const USUAL: [(&str, &str, &str, &str); 2] = [
 const SMALL: [(&str, &str); 2] = [("claude-", "claude-haiku-4-5"), ("gpt-", "gpt-6.1-terra")];
 const CHATGPT: &str = "https://chatgpt.com/backend-api/codex";
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Provider {
+    /// Default: by its name, or else `openai-compatible`.
     api: Option<Api>,
+    /// Its base address.
     url: Option<String>,
+    /// Its API key. A local server may need none.
     key: Option<Secret>,
+    /// A subscription's token, for the vendor's own program.
     subscription: Option<Secret>,
+    /// How many tokens its models can hold. Default: 200,000, for `openai-compatible` 128,000.
     context: Option<NonZeroUsize>,
 }
 

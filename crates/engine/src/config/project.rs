@@ -8,9 +8,10 @@ use std::time::Duration;
 use nachtwerk_core::artifact::{Evidence, Spec};
 use nachtwerk_core::budget::{Amount, Limits, Overrides};
 use nachtwerk_core::graph::{Program, Staff};
-use nachtwerk_core::text::slug;
+use nachtwerk_core::text::{Texts, slug};
 use nachtwerk_formats::takt::{self, Takt, Window};
 use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE, globs};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -18,7 +19,7 @@ use super::github::GitHubEntry;
 use super::simulation::Original;
 use super::surroundings::{Deployment, ServiceEntry};
 use super::triggers::Trigger;
-use super::{Channels, Dollars, Hooks, Pattern, Questions, Secret, ServerEntry, Size, Time, Words};
+use super::{Channels, Dollars, Hooks, Pattern, Questions, Secret, ServerEntry, Size, Time};
 use crate::acceptance::Language;
 use crate::{Error, Result, text_file};
 
@@ -40,7 +41,7 @@ const FINISHED: &str =
 const WITHDRAWN: &str = "draft cancelled canceled rejected superseded obsolete deferred on-hold paused blocked \
     entwurf verworfen abgelehnt zurückgestellt pausiert";
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Project {
     #[serde(skip)]
@@ -48,63 +49,118 @@ pub struct Project {
     /// What relative paths start from.
     #[serde(skip)]
     pub location: PathBuf,
+    /// A path, or any address that git understands. Only this key is required.
     pub repository: String,
+    /// The branch to start from. Default: the repository's own.
     pub base: Option<String>,
-    /// Where in the repository the project lies.
+    /// Where the project lies in a monorepo.
     pub folder: PathBuf,
+    /// Whom its cost and its share of the night are counted for.
     pub client: Option<String>,
-    pub specs: Words,
-    pub ready: Words,
-    pub finished: Words,
+    /// Where specs lie, as in .gitignore.
+    pub specs: Texts,
+    /// The status that means "build this". Without it, a scan queues nothing.
+    pub ready: Texts,
+    /// More statuses that mean "built".
+    pub finished: Texts,
+    /// Such as `22:00-06:00`. Outside these hours, only intake runs.
+    #[schemars(with = "Option<String>")]
     pub window: Option<Window>,
-    /// A dependent feature is built on the branch of one that is delivered but not merged.
+    /// Builds a dependent feature on the delivered branch, without waiting for its merge.
     pub stack: bool,
+    /// Default: 10.
     pub max_open_pull_requests: Option<NonZeroUsize>,
+    /// Every agent is told these. Intake rejects a spec that goes against them.
     pub goals: Vec<String>,
+    /// The same for what must not be built.
     pub exclusions: Vec<String>,
+    /// A shipped graph's name, or a path. Default: `factory`.
     pub graph: Option<String>,
+    /// When queued features start, as a crontab line. Default: every five minutes.
+    #[schemars(with = "Option<String>")]
     pub takt: Option<Spanned<String>>,
+    /// An IANA name. Default: the machine's.
+    #[schemars(with = "Option<String>")]
     pub timezone: Option<Spanned<String>>,
+    /// Folders outside /usr that sandboxes see, read-only and on the `PATH`.
     pub toolchains: Vec<PathBuf>,
+    /// Variables for every sandbox. `$PATH` and `$HOME` stand for the sandbox's own.
     pub env: BTreeMap<String, String>,
+    /// Installs dependencies, once for each state of the lock files.
     pub setup: Option<String>,
+    /// Installs tools for holdouts into their home folder.
     pub holdout_setup: Option<String>,
+    /// Test secrets, as variables for every sandbox. Agents can read them.
     pub secrets: BTreeMap<String, Secret>,
+    /// Variables for set-up on base alone.
     pub setup_secrets: BTreeMap<String, Secret>,
+    /// What tests need running. Each sandbox starts its own.
     pub services: Vec<ServiceEntry>,
+    /// What set-up and builders may reach besides the public registries: `name`, `name:port` or `*.domain`.
     pub hosts: Vec<String>,
+    /// The same, for set-up alone.
     pub setup_hosts: Vec<String>,
+    /// All that a builder's shell may reach, in place of the registries and `hosts`.
     pub builder_hosts: Option<Vec<String>>,
+    /// File names that decide what set-up installs. Default: those of npm, Python, Cargo and Go.
     pub lock_files: Option<Vec<String>>,
+    /// Runs once for each verified commit. Checks and holdouts start from its result.
     pub build: Option<String>,
+    /// One that writes a report to `$NACHTWERK_REPORT` is compared with base test by test. Others must exit with 0.
     pub checks: Vec<String>,
+    /// Further checks, such as linters and coverage.
     pub gates: Vec<Gate>,
+    /// More patterns for test files, as in .gitignore.
     pub test_paths: Vec<String>,
+    /// More paths that a builder may change only with consent.
     pub protected_paths: Vec<String>,
+    /// Default: 10,000.
     pub max_changed_files: Option<NonZeroUsize>,
+    /// How often each holdout must pass. Default: 2.
     pub holdout_runs: Option<NonZeroUsize>,
+    /// For undoing hunks, to see the builder's tests fail. Default: 5m.
     pub red_timeout: Option<Time>,
+    /// Of the acceptance report. Default: `en`.
     pub language: Language,
+    /// Starts the server that holdouts reach as `$PRODUCT_URL`. It must listen on `127.0.0.1:$PORT`.
     pub serve: Option<String>,
+    /// For each holdout script, with the server's start. Default: 2m.
     pub holdout_timeout: Option<Time>,
+    /// It goes before the factory's.
     pub model: Option<String>,
+    /// It goes before the factory's.
     pub agent: Option<Program>,
+    /// It goes before the factory's.
     pub fallback: Option<Box<Staff>>,
+    /// They go before all of these.
     pub roles: BTreeMap<String, Staff>,
+    /// Commands around tool calls, after the factory's.
     pub hooks: Hooks,
+    /// MCP servers whose tools agents get.
     pub mcp: BTreeMap<String, ServerEntry>,
+    /// Folders of skills, or of one skill each.
     pub skills: Vec<PathBuf>,
+    /// What must not reach a model provider.
     pub personal_data: Vec<Pattern>,
+    /// For one feature.
     pub budget: Budget,
-    pub step: Step,
+    /// For one step, unless its node says otherwise.
+    pub step: StepLimits,
+    /// All of it is optional for a repository on github.com.
     pub github: GitHubEntry,
+    /// A human approves each plan and each delivery.
     pub supervised: bool,
+    /// Other graphs, on a cron line, an event or a label.
     pub triggers: BTreeMap<String, Trigger>,
+    /// What the graph `release` runs.
     pub deployment: Deployment,
+    /// They hear of this project alone, and never of money.
     pub channels: Channels,
-    /// Which of the factory's channels hear of it. Without this, all.
-    pub notify: Option<Words>,
+    /// Which of the factory's channels hear of it. Default: all.
+    pub notify: Option<Texts>,
+    /// What becomes of one that nobody answers.
     pub questions: Questions,
+    /// Swaps its remote, GitHub, channels, counterparts and model for simulators.
     pub simulated: bool,
     /// For each variable that holds the address of a service, the command that simulates it.
     pub counterparts: BTreeMap<String, String>,
@@ -112,33 +168,47 @@ pub struct Project {
     pub original: Option<Original>,
 }
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Gate {
+    /// What its result rests on.
     kind: Evidence,
+    /// The command.
     run: String,
+    /// Its report's path in the project. Default: `$NACHTWERK_REPORT`.
     report: Option<String>,
+    /// For coverage: the percentage of changed lines that must run. Default: 80.
     min: Option<u8>,
+    /// For coverage: files that no test can run.
     #[serde(default)]
     exclude: Vec<String>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Budget {
+    /// Default: 40.
     max_cost: Option<Dollars>,
+    /// Default: 10,000,000.
     max_tokens: Option<NonZeroU64>,
 }
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Step {
+pub struct StepLimits {
+    /// Default: 200.
     max_turns: Option<NonZeroU64>,
+    /// Default: 3,000,000.
     max_tokens: Option<NonZeroU64>,
+    /// Default: 10.
     max_cost: Option<Dollars>,
+    /// Default: 1h.
     timeout: Option<Time>,
+    /// How long an agent or its provider may do nothing. Default: 15m.
     max_silence: Option<Time>,
+    /// In a delegated cgroup. Default: 8G.
     pub(super) max_memory: Option<Size>,
+    /// In a delegated cgroup. Default: 4,096.
     pub(super) max_processes: Option<NonZeroU64>,
 }
 
@@ -274,7 +344,7 @@ impl Project {
     }
 
     pub(crate) fn step_limits(&self) -> Limits {
-        let Step { max_turns, max_tokens, max_cost, timeout, .. } = self.step;
+        let StepLimits { max_turns, max_tokens, max_cost, timeout, .. } = self.step;
         let (turns, tokens) = (max_turns.map(NonZeroU64::get), max_tokens.map(NonZeroU64::get));
         Overrides { turns, tokens, cost: max_cost.map(|cost| cost.0), time: timeout.map(|time| time.0) }.over(STEP)
     }

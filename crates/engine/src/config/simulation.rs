@@ -8,22 +8,25 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use nachtwerk_core::Digest;
-use nachtwerk_core::text::{SIMULATED, unmarked};
+use nachtwerk_core::text::{SIMULATED, Texts, unmarked};
 use nachtwerk_workspace::{At, Remote};
+use schemars::JsonSchema;
 use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::equipment::is_secret;
-use super::{Config, Project, Secret, Words};
+use super::{Config, Project, Secret};
 use crate::{Error, Result};
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Simulation {
-    /// Of `nachtwerk sim start`. Without it, each process that needs simulators has its own.
+    /// What `nachtwerk sim start` prints. Default: each process has simulators of its own.
     pub url: Option<Secret>,
+    /// A file with faults, and the model's script.
     pub scenario: Option<PathBuf>,
+    /// Keeps the real model, which costs real money.
     pub real_model: bool,
 }
 
@@ -94,7 +97,7 @@ impl Config {
                 return Ok(it);
             }
             // Beside the real project, it takes only what is handed to it.
-            (it.specs, it.ready, it.triggers) = (Words::default(), Words::default(), Default::default());
+            (it.specs, it.ready, it.triggers) = (Texts::default(), Texts::default(), Default::default());
         }
         let (hub, remote) = (self.simulators()?, it.remote());
         let key = format!("{}-{}", it.name, &Digest::of(remote.shown()).short()[..8]);

@@ -5,6 +5,7 @@ use std::path::{Component, PathBuf};
 
 use nachtwerk_workspace::sandbox::{Quota, Service};
 use nachtwerk_workspace::{Environment, REGISTRIES};
+use schemars::JsonSchema;
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
 
@@ -28,21 +29,28 @@ const LOCK_FILES: [&str; 13] = [
     "go.sum",
 ];
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServiceEntry {
+    /// For messages.
     name: String,
+    /// Starts it.
     run: String,
+    /// It is up once this takes connections.
     port: Option<u16>,
+    /// It is up once this exits with 0.
     ready: Option<String>,
 }
 
 /// The commands that a graph's `deploy` nodes name, and what only they get.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Deployment {
+    /// By the names that a graph's `deploy` nodes use.
     pub commands: BTreeMap<String, String>,
+    /// Variables for these commands alone.
     pub secrets: BTreeMap<String, Secret>,
+    /// What they may reach.
     pub hosts: Vec<String>,
 }
 

@@ -4,26 +4,32 @@ use nachtwerk_connectors::channel::webhook;
 use nachtwerk_core::text::slug;
 use nachtwerk_core::words;
 use nachtwerk_formats::takt::Takt;
+use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::Deserialize;
 
 use super::{Project, Secret};
 use crate::{Error, Result};
 
-#[derive(Debug, Default, Deserialize)]
+#[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Trigger {
-    /// Without it, the graph that is called like the trigger.
+    /// Default: the graph that is called like the trigger.
     graph: Option<String>,
+    /// A crontab line that starts it.
     cron: Option<String>,
+    /// An event that starts it.
     pub on: Option<On>,
+    /// An issue's label that starts it.
     pub label: Option<String>,
+    /// For `on = "webhook"`: what the sender signs with.
     pub secret: Option<Secret>,
     /// Goes before what the event says.
     pub note: Option<String>,
 }
 
 words! {
+    #[derive(JsonSchema)]
     On {
         Opened = "pull_request.opened",
         Merged = "pull_request.merged",

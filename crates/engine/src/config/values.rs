@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use nachtwerk_core::budget::{self, Micros};
 use regex::Regex;
+use schemars::JsonSchema;
 use secrecy::SecretString;
 use serde::Deserialize;
 
 use crate::{Error, Result, text_file};
 
 /// Where a secret is kept.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(!try_from, with = "String", title = "secret")]
 pub enum Secret {
     Variable(String),
     File(PathBuf),
@@ -59,8 +61,9 @@ impl Secret {
 }
 
 /// Text such as `"90s"`, or a number of seconds.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "toml::Value")]
+#[schemars(try_from = "String", title = "duration", extend("type" = ["string", "number"]))]
 pub struct Time(pub Duration);
 
 impl TryFrom<toml::Value> for Time {
@@ -72,8 +75,9 @@ impl TryFrom<toml::Value> for Time {
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(!try_from, with = "String", title = "regular expression")]
 pub struct Pattern(pub Regex);
 
 impl TryFrom<String> for Pattern {
@@ -87,8 +91,9 @@ impl TryFrom<String> for Pattern {
     }
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "f64")]
+#[schemars(title = "dollars")]
 pub struct Dollars(pub Micros);
 
 impl TryFrom<f64> for Dollars {
@@ -103,8 +108,9 @@ impl TryFrom<f64> for Dollars {
 }
 
 /// Bytes, written such as `"512M"` or `"4 GiB"`.
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize, JsonSchema)]
 #[serde(try_from = "String")]
+#[schemars(title = "size")]
 pub struct Size(pub u64);
 
 impl TryFrom<String> for Size {
@@ -117,27 +123,5 @@ impl TryFrom<String> for Size {
             (number >= 0.0).then(|| Self((number * (1_u64 << bits) as f64) as u64))
         };
         [('M', 20), ('G', 30), ('T', 40)].into_iter().find_map(in_unit).ok_or("write a size such as \"512M\" or \"4G\"")
-    }
-}
-
-/// One text, or a list of them.
-#[derive(Debug, Default, Deserialize)]
-#[serde(try_from = "toml::Value")]
-pub struct Words(Vec<String>);
-
-impl TryFrom<toml::Value> for Words {
-    type Error = &'static str;
-
-    fn try_from(value: toml::Value) -> std::result::Result<Self, Self::Error> {
-        let list = if value.is_str() { vec![value].into() } else { value };
-        list.try_into().map(Self).map_err(|_| "write a text in quotes, or a list of them")
-    }
-}
-
-impl std::ops::Deref for Words {
-    type Target = [String];
-
-    fn deref(&self) -> &[String] {
-        &self.0
     }
 }

@@ -12,7 +12,8 @@ use nachtwerk_store::{Delivery, Feature};
 use nachtwerk_workspace::{Remote, Site};
 
 use crate::config::Project;
-use crate::factory::{Start, With};
+use crate::factory::With;
+use crate::start::Start;
 use crate::views::artifacts;
 use crate::{Error, Factory, Order, Result, order};
 

@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use compose::{about, id_of};
 pub(crate) use watch::Watch;
 
-use crate::config::ChannelEntry;
+use crate::config::{Secret, open_channel};
 use crate::crash::Point;
 use crate::troubles::Troubles;
 use crate::worker::POLL;
@@ -101,16 +101,16 @@ impl Factory {
             }
             None => {
                 let channel = self.channel(notice)?.ok_or_else(|| lasting("that channel is no longer configured"))?;
-                Ok(channel.send(&message).await?)
+                Ok(channel.send(&message, &self.config().home.config).await?)
             }
         }
     }
 
     fn channel(&self, Notice { channel: route, simulated, .. }: &Notice) -> Result<Option<Channel>> {
         let config = self.config();
-        let open = |entry: &ChannelEntry| match simulated {
+        let open = |entry: &Channel<Secret>| match simulated {
             true => Ok(entry.simulated(&config.simulators()?)),
-            false => entry.open(route, &config.home.config),
+            false => open_channel(route, entry),
         };
         match route.split_once('/') {
             Some((project, name)) => self.project(project)?.channels.get(name).map(open),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use nachtwerk_core::Digest;
-use nachtwerk_core::text::line;
+use nachtwerk_core::text::{is_same_name, line};
 use nachtwerk_store::{DAY, Deed, Token};
 use nachtwerk_workspace::random_hex;
 use schemars::JsonSchema;
@@ -86,7 +86,7 @@ impl Factory {
                 config.project_names().into_iter().filter_map(|name| config.project(Some(&name)).ok()?.client);
             let missing =
                 || Error::Input(format!("no project has the client `{client}`; write it as a project's `client` does"));
-            known.find(|it| it.to_lowercase() == client.to_lowercase()).ok_or_else(missing)
+            known.find(|it| is_same_name(it, &client)).ok_or_else(missing)
         };
         let client = client.map(spelt).transpose()?;
         let ((hash, secret), now) = (secret(), self.store.now().await?);

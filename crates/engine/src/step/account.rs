@@ -9,6 +9,7 @@ use nachtwerk_agents::{Driver, Model, Outage, Room};
 use nachtwerk_core::Digest;
 use nachtwerk_core::budget::{Amount, Micros, Usage, dollars};
 use nachtwerk_core::run::{Halt, Stop};
+use nachtwerk_core::text::is_same_name;
 use nachtwerk_store::{Balance, Booking, Call, Cap, Covers, Pause};
 use secrecy::ExposeSecret;
 
@@ -107,7 +108,7 @@ impl Account {
         let shared = |covers, cost: Micros, name, end| {
             (Cap { covers, allowed: Amount { tokens: u64::MAX, cost } }, Some((name, end)))
         };
-        let own = config.clients.iter().find(|(name, _)| name.to_lowercase() == client.to_lowercase());
+        let own = config.clients.iter().find(|(name, _)| is_same_name(name, client));
         let since = |period: [Timestamp; 2]| period[0].as_millisecond();
         caps.extend(own.map(|(_, cap)| {
             shared(Covers::Client { since: since(month) }, cap.max_cost.0, format!("client {client}"), month[1])

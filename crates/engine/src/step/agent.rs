@@ -20,7 +20,7 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::account::{Account, patiently};
-use super::inputs::Inputs;
+use super::inputs::InputFiles;
 use super::library::Library;
 use super::{Made, Step, arbiter};
 
@@ -139,7 +139,7 @@ impl Step {
         prompt: &str,
         message: String,
         access: Access,
-        inputs: Inputs,
+        inputs: InputFiles,
         driver: Driver,
         account: &Account,
     ) -> Assignment {

@@ -17,7 +17,7 @@ use serde_json::{Map, Value, json};
 use super::Step;
 use super::account::Account;
 use super::agent::Duty;
-use super::inputs::Inputs;
+use super::inputs::InputFiles;
 
 /// Returns the ruling, with the whole holdout as revised if it was wrong. If the step then halts, for an approval
 /// say, its next attempt gets the same ruling.
@@ -30,12 +30,12 @@ pub(super) async fn rule(
 ) -> Result<(Ruling, Option<Holdout>), Halt> {
     let Task { node, round, answered, .. } = &step.task;
     let key = Digest::of(format!("{:?}", (&step.feature.run, node, round, answered, &step.commit, holdout, criterion)));
-    if let Some(ruled) = verifier.memory.known(&key).await {
+    if let Some(ruled) = verifier.results.known(&key).await {
         return Ok(ruled);
     }
     let ruled = hear(step, verifier, prompt, holdout, criterion).await?;
     if ruled.0 != Ruling::SpecAmbiguous {
-        verifier.memory.remember(key, &ruled).await;
+        verifier.results.remember(key, &ruled).await;
     }
     Ok(ruled)
 }
@@ -47,7 +47,7 @@ async fn hear(
     holdout: &Holdout,
     criterion: &str,
 ) -> Result<(Ruling, Option<Holdout>), Halt> {
-    let mut inputs = Inputs::new(step)?;
+    let mut inputs = InputFiles::new(step)?;
     step.spec.iter().try_for_each(|spec| inputs.add_spec("spec", spec))?;
     for architecture in step.inputs::<Architecture>(Type::Architecture).await? {
         inputs.add("interface.md".into(), architecture.interface)?;

@@ -12,13 +12,13 @@ use crate::Result;
 /// A longer input is cut in the message, and read from its file.
 const MAX_QUOTE: usize = 100_000;
 
-pub(super) struct Inputs {
+pub(super) struct InputFiles {
     pub folder: Scratch,
     /// The name and text of each file that a model should be shown.
     quotes: Vec<(String, String)>,
 }
 
-impl Inputs {
+impl InputFiles {
     pub fn new(step: &Step) -> Result<Self> {
         Ok(Self { folder: step.workspace.site().scratch()?, quotes: Vec::new() })
     }
@@ -51,9 +51,9 @@ impl Inputs {
 
 impl Step {
     /// With `diffs`, each build comes as its changes against its base.
-    pub(super) async fn lay_out_inputs(&self, diffs: bool) -> Result<Inputs> {
+    pub(super) async fn lay_out_inputs(&self, diffs: bool) -> Result<InputFiles> {
         let store = &self.factory.store;
-        let mut inputs = Inputs::new(self)?;
+        let mut inputs = InputFiles::new(self)?;
         for input in &self.task.inputs {
             let (name, digest) = (&input.name, &input.digest);
             match input.ty {
@@ -91,7 +91,7 @@ impl Step {
     }
 
     /// What stays the same between a feature's steps comes first, so that a provider can cache it.
-    pub(super) fn message(&self, inputs: &Inputs) -> String {
+    pub(super) fn message(&self, inputs: &InputFiles) -> String {
         let project = &self.project;
         let mut message = format!("# Project {}\n", project.plain_name());
         let checks: Vec<_> = self.commands.checks.iter().map(|check| check.run.clone()).collect();

@@ -28,7 +28,7 @@ use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::{Finish, Halt, StepEnd, Stop, Task};
 use nachtwerk_core::text::{clip, line, unmarked};
 use nachtwerk_store::{Delivery, Feature, Lease, Notice};
-use nachtwerk_verify::{Claim, Commands, Memory, Verifier};
+use nachtwerk_verify::{Claim, Commands, Results, Verifier};
 use nachtwerk_workspace::{Commit, Environment, Mirror, Remote, Workspace};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -242,7 +242,7 @@ impl Step {
             workspace: &self.workspace,
             environment: &self.environment,
             commands: &self.commands,
-            memory: self,
+            results: self,
             builds: &self.live.builds,
             deadline: Instant::now() + self.limits.time,
             retries_failures: self.task.answered,
@@ -367,7 +367,7 @@ impl Factory {
     }
 }
 
-impl Memory for Step {
+impl Results for Step {
     fn recall(&self, key: Digest) -> BoxFuture<'_, Option<Vec<u8>>> {
         Box::pin(async move { self.factory.store.result(key, self.feature.simulated).await.ok()? })
     }

@@ -14,7 +14,7 @@ type Stamp = Option<(u64, u64, i64, i64)>;
 
 struct Loaded<T>(Stamp, Arc<T>);
 
-pub(crate) struct Live {
+pub(crate) struct Settings {
     config: Mutex<Loaded<Config>>,
     projects: Mutex<HashMap<String, Loaded<Project>>>,
 }
@@ -39,7 +39,7 @@ impl<T> Loaded<T> {
     }
 }
 
-impl Live {
+impl Settings {
     pub fn new(config: Config) -> Self {
         Self { config: Mutex::new(Loaded(stamp(&config.home.file()), Arc::new(config))), projects: Mutex::default() }
     }

@@ -159,7 +159,8 @@ pub fn measure() {
             peers(database, "w4"),
         );
         let row = Row::new(format!("From start to the first no-op step, on an empty {database}"), start, "ms", "10x");
-        Row { floor: None, ..compare(row, &theirs, |it| it["cold_start_ms"].as_f64().unwrap()) }.print();
+        let floor = Some(median(|_| time(sealed(crate::BINARY, Path::new("/")).arg("--version"))));
+        Row { floor, ..compare(row, &theirs, |it| it["cold_start_ms"].as_f64().unwrap()) }.print();
 
         let [memory, own, cpu] = crate::steps::idle(&databases()[number].1);
         let row = Row::new(

@@ -46,6 +46,12 @@ fn plain_git(folder: &Path, nodes: usize, at_once: usize) -> f64 {
     taken
 }
 
+/// The floor: the nodes' commands alone, each in fresh namespaces, with no files of their own and no commit.
+fn namespaces(folder: &Path, nodes: usize, at_once: usize) -> f64 {
+    let one = format!("(for n in $(seq {nodes}); do unshare -Urnmipuf sh -c 'echo >> floor'; done) &");
+    median(|_| time(sealed("sh", folder).args(["-ec", &(one.repeat(at_once) + "wait")])))
+}
+
 /// Until it has logged `count` lines that end with `end`. Returns the milliseconds, and its peak memory.
 fn daemon_until(command: &mut Command, end: &str, count: usize) -> (f64, f64) {
     let (started, mut daemon) = (Instant::now(), command.arg("daemon").spawn().unwrap());
@@ -95,29 +101,32 @@ pub fn measure() {
         prepare(folder, files);
         [7, 100].into_iter().for_each(|nodes| chain(folder, nodes));
         let run = |nodes: usize| time(sealed(BINARY, folder).args(["run", &format!("{nodes}.toml"), "--repo", "repo"]));
-        let beside_git = |name: String, ours, git, target| {
-            Row { beside: Some(("plain git", git)), ..Row::new(name, ours, "ms", target) }.print()
+        let beside_git = |name: String, [ours, git, floor]: [f64; 3], target| {
+            Row { beside: Some(("plain git", git)), floor: Some(floor), ..Row::new(name, ours, "ms", target) }.print()
         };
         if files == 20 {
             run(1);
             for nodes in [7, 100] {
-                let [ours, git] =
-                    [median(|_| run(nodes)), median(|_| plain_git(folder, nodes, 1))].map(|all| all / nodes as f64);
-                beside_git(format!("`run` of {nodes} nodes that commit, 20 files: each node"), ours, git, "15 ms");
+                let all =
+                    [median(|_| run(nodes)), median(|_| plain_git(folder, nodes, 1)), namespaces(folder, nodes, 1)];
+                beside_git(
+                    format!("`run` of {nodes} nodes that commit, 20 files: each node"),
+                    all.map(|all| all / nodes as f64),
+                    "15 ms",
+                );
             }
             continue;
         }
-        let (first, git) = (run(7), median(|_| plain_git(folder, 7, 1)));
-        beside_git("`run` of 7 nodes that commit, 20,000 files".into(), median(|_| run(7)), git, "10x");
-        beside_git("The same as the first run".into(), first, git, "");
+        let (first, git, floor) = (run(7), median(|_| plain_git(folder, 7, 1)), namespaces(folder, 7, 1));
+        beside_git("`run` of 7 nodes that commit, 20,000 files".into(), [median(|_| run(7)), git, floor], "10x");
+        beside_git("The same as the first run".into(), [first, git, floor], "");
         fs::copy(folder.join("7.toml"), folder.join("1.toml")).unwrap();
         fs::write(folder.join("home/nachtwerk.toml"), format!("concurrency = {AT_ONCE}")).unwrap();
         time(sealed(BINARY, folder).args(["submit", "--now"]).args(specs(folder, AT_ONCE)));
         let (ours, memory) = daemon_until(&mut sealed(BINARY, folder), ": done", AT_ONCE);
         beside_git(
             format!("20 such runs at once, with a daemon of {memory:.0} MiB"),
-            ours,
-            plain_git(folder, 7, AT_ONCE),
+            [ours, plain_git(folder, 7, AT_ONCE), namespaces(folder, 7, AT_ONCE)],
             "10x, 100 MiB",
         );
     }

@@ -126,9 +126,7 @@ pub fn measure() {
         (1000, "MB from an agent", megabytes),
     ];
     println!("\n| Input | What is timed | A tenth of it | All of it | Growth |\n|---|---|--:|--:|--:|");
-    for (size, unit, measure) in
-        inputs.into_iter().filter(|it| std::env::var("ONLY").ok().is_none_or(|only| it.1 == only))
-    {
+    for (size, unit, measure) in inputs {
         let [small, large] = [size / 10, size].map(|size| measure(tempfile::tempdir().unwrap().path(), size));
         for ((what, small), (_, large)) in small.into_iter().zip(large) {
             println!("| {size} {unit} | {what} | {small:.0} ms | {large:.0} ms | {:.1}x |", large / small);

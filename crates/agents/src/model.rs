@@ -9,9 +9,9 @@ words! {
     #[derive(JsonSchema)]
     Api {
         Anthropic = "anthropic",
-        /// The Responses API, which OpenAI's newer models need for tools.
+        // The Responses API, which OpenAI's newer models need for tools.
         OpenAi = "openai",
-        /// Chat Completions, which nearly every other server speaks.
+        // Chat Completions, which nearly every other server speaks.
         OpenAiCompatible = "openai-compatible",
     }
 }

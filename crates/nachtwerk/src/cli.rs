@@ -49,7 +49,7 @@ pub enum Command {
         /// The path or address of a git repository
         #[arg(default_value = ".")]
         repository: String,
-        /// [default: the repository's or the folder's]
+        /// The project's name [default: the repository's or the folder's]
         #[arg(long)]
         name: Option<String>,
         /// The branch to start from [default: the repository's HEAD]
@@ -58,6 +58,7 @@ pub enum Command {
         /// Where the project lies in a monorepo
         #[arg(long)]
         folder: Option<PathBuf>,
+        /// Whom its cost is counted for
         #[arg(long)]
         client: Option<String>,
         /// Replace the project's file if there is one
@@ -66,6 +67,7 @@ pub enum Command {
     },
     /// Prove that a night can run, and say how to mend what cannot
     Doctor {
+        /// Only this project
         #[arg(long, short)]
         project: Option<String>,
     },
@@ -103,6 +105,7 @@ pub enum Command {
     },
     /// List what is under way, open or recent, and what each waits for
     Status {
+        /// Only this project
         #[arg(long, short)]
         project: Option<String>,
         /// Every feature that there has been
@@ -114,6 +117,7 @@ pub enum Command {
     },
     /// Show a feature's criteria, steps and open question
     Show {
+        /// Its id, or the start of it
         feature: String,
         /// Print one artifact instead: `spec`, or `node.type` such as `plan.architecture`
         #[arg(long)]
@@ -124,6 +128,7 @@ pub enum Command {
     },
     /// Print the transcripts and output of a feature's steps
     Logs {
+        /// Its id, or the start of it
         feature: String,
         /// Only this node's
         node: Option<String>,
@@ -136,6 +141,7 @@ pub enum Command {
     },
     /// Answer a feature's question
     Answer {
+        /// Its id, or the start of it
         feature: String,
         /// An option's number, or `retry`, `cancel`, `approve` or `reject`
         choice: String,
@@ -144,6 +150,7 @@ pub enum Command {
     },
     /// Let an escalated feature go on, send a pull request back for repair, or start a cancelled or rejected feature anew
     Retry {
+        /// Its id, or the start of it
         feature: String,
         #[command(flatten)]
         help: Help,
@@ -156,6 +163,7 @@ pub enum Command {
     },
     /// Send a feature's running agent a message
     Tell {
+        /// Its id, or the start of it
         feature: String,
         #[arg(required = true)]
         text: Vec<String>,
@@ -165,12 +173,16 @@ pub enum Command {
     },
     /// Change a feature's priority; a higher one goes first
     Prioritise {
+        /// Its id, or the start of it
         feature: String,
         #[arg(allow_negative_numbers = true, value_parser = clap::value_parser!(i8).range(-100..=100))]
         priority: i8,
     },
     /// End a feature, stopping its running steps
-    Cancel { feature: String },
+    Cancel {
+        /// Its id, or the start of it
+        feature: String,
+    },
     /// Start no further steps: of one feature, of one project, or at all
     Pause(Target),
     /// Lift a pause
@@ -179,6 +191,7 @@ pub enum Command {
     Cost {
         #[command(flatten)]
         target: Target,
+        /// Only this client's
         #[arg(long, conflicts_with = "feature")]
         client: Option<String>,
         /// client, project, feature, node or step [default: feature, or node for one feature]
@@ -211,6 +224,7 @@ pub enum Command {
     Schema { of: File },
     /// List what a feature's hooks decided
     Audit {
+        /// Its id, or the start of it
         feature: String,
         /// Include what may quote holdouts
         #[arg(long)]
@@ -313,7 +327,9 @@ pub struct Help {
 
 #[derive(Args)]
 pub struct Target {
+    /// Only this feature
     pub feature: Option<String>,
+    /// Only this project
     #[arg(long, short, conflicts_with = "feature")]
     pub project: Option<String>,
 }
@@ -352,7 +368,7 @@ pub struct Rights {
 
 #[derive(Args)]
 pub struct Eval {
-    /// [default: the shipped one]
+    /// A suite's file [default: the shipped one]
     pub suite: Option<PathBuf>,
     /// Trials for each case [default: the suite's, or 3]
     #[arg(short)]
@@ -391,6 +407,7 @@ pub enum Db {
 pub enum Memory {
     /// List humans' answers and the lessons of finished runs
     List {
+        /// Only this project
         #[arg(long, short)]
         project: Option<String>,
     },

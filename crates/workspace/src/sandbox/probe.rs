@@ -22,7 +22,7 @@ sleep 1000 &
 
 const ADVICE: &str =
     "Nachtwerk needs Linux 5.11 or later with unprivileged user namespaces, and has no mode without them.
-  Ubuntu 24.04 and later: give the binary an AppArmor profile with `userns,` (see docs/sandbox.md)
+  Ubuntu 24.04 and later: install the .deb, or the AppArmor profile config/nachtwerk.apparmor
   Debian and others: sysctl user.max_user_namespaces=15000 kernel.unprivileged_userns_clone=1
   Docker: --security-opt seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined
   The cache folder must be on a local file system such as ext4, XFS or Btrfs, not on NFS or another overlay";

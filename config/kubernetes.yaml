@@ -30,6 +30,7 @@ spec:
       # An unmasked /proc is allowed only in a pod with a user namespace of its own.
       hostUsers: false
       automountServiceAccountToken: false
+      securityContext: {fsGroup: 1000}
       # A worker drains on SIGTERM, and a step may take an hour.
       terminationGracePeriodSeconds: 3900
       containers:
@@ -67,9 +68,13 @@ spec:
             items:
               - {key: nachtwerk.toml, path: nachtwerk.toml}
               - {key: shop.toml, path: projects/shop.toml}
-        # A sandbox's overlay cannot lie on the container's own.
+        # A sandbox's overlay cannot lie on the container's own. With a disk of its own, `min_free_disk` sees it fill up.
         - name: cache
-          emptyDir: {sizeLimit: 50Gi}
+          ephemeral:
+            volumeClaimTemplate:
+              spec:
+                accessModes: [ReadWriteOnce]
+                resources: {requests: {storage: 50Gi}}
 ---
 apiVersion: v1
 kind: Service

@@ -53,7 +53,7 @@ fn init_imports_a_factorys_set_up_and_finds_specs_but_guesses_no_status() {
     let mut proposed = json!(proposed);
     proposed["repository"].take();
     let gates = json!([{ "kind": "lint", "run": "lint" }]);
-    let expected = json!({ "repository": null, "setup": "make deps", "checks": ["make test"], "serve": "serve $PORT", "language": "de", "specs": ["/features/"], "gates": gates });
+    let expected = json!({ "repository": null, "base": "main", "setup": "make deps", "checks": ["make test"], "serve": "serve $PORT", "language": "de", "specs": ["/features/"], "gates": gates });
     assert_eq!(proposed, expected);
 }
 

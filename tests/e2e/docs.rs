@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use crate::world::{BINARY, Ran, World, checkout, has};
+use crate::world::{BINARY, Ran, World, checkout, has, lacks};
 
 fn pages() -> Vec<(PathBuf, String)> {
     let docs = fs::read_dir(checkout().join("docs")).unwrap().map(|file| file.unwrap().path());
@@ -32,7 +32,9 @@ fn every_example_in_the_docs_is_parsed() {
                 "toml" if example.starts_with("[nodes") => {
                     reads("g.toml", &(crate::world::graph(exam) + example), "graph check g.toml")
                 }
-                "toml" if example.starts_with("# nachtwerk.toml") => reads("home/nachtwerk.toml", example, "status"),
+                "toml" if example.starts_with("# nachtwerk.toml") => {
+                    reads("home/nachtwerk.toml", example, "daemon --once")
+                }
                 "toml" => reads(
                     "home/projects/p.toml",
                     &format!("repository = 'git@github.com:acme/shop'\n{example}"),
@@ -44,11 +46,15 @@ fn every_example_in_the_docs_is_parsed() {
                     continue;
                 }
                 "sh" => {
-                    // With `--help` at its end, a command's arguments are read and it does nothing.
+                    // A command reads its arguments first, and then stops at this file.
+                    world.write("home/nachtwerk.toml", "broken");
                     let ours =
                         example.lines().filter(|line| line.starts_with("nachtwerk ")).collect::<Vec<_>>().join("\n");
-                    let script = format!("bash -nc \"$1\"; nachtwerk() {{ \"$0\" \"$@\" --help; }}\n{ours}");
-                    Ran::of(world.sealed("bash").args(["-ec", &script, BINARY, example]))
+                    let script = format!("nachtwerk() {{ \"$0\" \"$@\"; }}\n{ours}\nbash -nc \"$1\"");
+                    let ran = Ran::of(world.sealed("bash").args(["-c", &script, BINARY, example]));
+                    world.configure("");
+                    lacks(&ran.err, "--help");
+                    ran
                 }
                 other => panic!("{} has an example in `{other}`, which nothing reads", page.display()),
             };
@@ -87,6 +93,9 @@ fn the_configuration_for_kubernetes_loads() {
     has(world.call(&["status"]).exits(2).err, "the variable DATABASE_URL is not set");
     world.edit("home/nachtwerk.toml", "database =", "#");
     world.ok("cost -p shop");
+    // Its address is a real one, so no daemon may look at it.
+    fs::remove_file(world.path("home/projects/shop.toml")).unwrap();
+    world.ok("daemon --once");
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -43,6 +43,7 @@ mod hooks;
 mod hub;
 mod isolation;
 mod issues;
+mod mistakes;
 mod money;
 mod notices;
 mod programs;

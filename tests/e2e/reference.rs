@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::world::{World, checkout, graph};
 
@@ -67,11 +67,14 @@ fn rows(path: &str, schema: &Value) -> String {
     if let Some(kinds) = schema["oneOf"].as_array() {
         let of_kind =
             |it: &Value| rows(path, it).replace("` | ", &format!("` for {} | ", it["properties"]["kind"]["const"]));
-        return kinds.iter().map(of_kind).collect();
+        let names = Vec::from_iter(kinds.iter().map(|it| it["properties"]["kind"]["const"].clone()));
+        let first = format!("| `{path}kind` | {} | Required. |\n", kind(&json!({ "enum": names })));
+        return first + &kinds.iter().map(of_kind).collect::<String>();
     } else if each.is_object() {
         return rows(&format!("{path}<name>."), each);
     } else if hook.is_object() {
-        return rows(&format!("{path}<event>."), hook);
+        let first = format!("| `{path}<event>` | {} | For `PreToolUse`, `PostToolUse` or `Stop`. |\n", kind(hook));
+        return first + &rows(&format!("{path}<event>."), hook);
     }
     let row = |(key, it): (&String, &Value)| {
         let about = it["description"].as_str().unwrap_or_else(|| panic!("`{path}{key}` has no doc comment"));
@@ -93,9 +96,9 @@ fn the_reference_and_the_schemas_of_the_configuration_are_current() {
 
 - A *secret* is named, as `\"env:VARIABLE\"` or `\"file:/absolute/path\"`. An address can also be written out.
 - A *duration* is such as `\"90s\"` or `\"1h 30m\"`, up to a week, and a *size* such as `\"512M\"`.
-- A `fallback` has the keys of a role. A hook's event is `PreToolUse`, `PostToolUse` or `Stop`.
+- A `fallback` has the keys of a role.
 
-For completion in an editor with Taplo or Tombi, save what `nachtwerk schema` prints, and start the file with `#:schema PATH`.
+For completion in an editor with Taplo or Tombi, save what `nachtwerk schema nachtwerk`, `project` or `graph` prints, and start the file with `#:schema PATH`.
 ",
         table(factory.json()),
         table(project.json())

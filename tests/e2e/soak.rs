@@ -109,7 +109,7 @@ async fn soak(world: World, Size { features, workers, blows }: Size) {
     let start = |number: usize| world.start_elsewhere(&format!("worker{number}"), "daemon").unheard();
     let (mut daemons, mut dice) = (Vec::from_iter((0..workers).map(start)), fastrand::Rng::with_seed(7));
     let (mut dealt, mut thaws, mut answered) = (BTreeMap::<_, usize>::new(), HashMap::new(), HashSet::new());
-    let (mut progress, mut early_memory) = ((0, Instant::now()), None);
+    let (mut progress, mut early_memory, mut has_spent) = ((0, Instant::now()), None, false);
     // Worker 0 is watched for its memory, so it is not killed, or if it is alone, not in the last third.
     let rough = if workers == 1 { features * 2 / 3 } else { features * 9 / 10 };
     loop {
@@ -133,7 +133,13 @@ async fn soak(world: World, Size { features, workers, blows }: Size) {
             *daemon = start(number);
         }
         let (count, victim) = (dealt.values().sum::<usize>(), dice.usize(usize::from(workers > 1)..workers));
-        if count < blows && count * rough <= delivered * blows && !thaws.contains_key(&victim) {
+        // What an earlier kill left reserved could use up that cap, which no call would then have tried.
+        has_spent = has_spent
+            || world
+                .journal("")
+                .iter()
+                .any(|it| it["body"]["step"].as_str().is_some_and(|it| it.starts_with("capped")));
+        if has_spent && count < blows && count * rough <= delivered * blows && !thaws.contains_key(&victim) {
             let blow = match count % 10 {
                 2 if workers > 1 => (restart_database(&world).await, "database restarts").1,
                 4 => {

@@ -275,7 +275,16 @@ impl Acceptance {
             )
         };
         section("Review".into(), self.reviews.iter().map(review).collect());
-        section(say("Checks", "Prüfungen"), self.checks.iter().map(|check| language.check(check)).collect());
+        let none = (self.passed && self.checks.is_empty()).then(|| {
+            say(
+                "**The project's own tests were not run:** no check is set up.",
+                "**Die Tests des Projekts wurden nicht ausgeführt:** Es ist keine Prüfung eingerichtet.",
+            )
+        });
+        section(
+            say("Checks", "Prüfungen"),
+            self.checks.iter().map(|check| language.check(check)).chain(none).collect(),
+        );
         let manifests = self.manifests.iter().map(|path| {
             format!(
                 "- {}: {}",

@@ -4,7 +4,8 @@
 //! another process has overtaken, and the events are then read again.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use nachtwerk_core::Digest;
@@ -37,6 +38,8 @@ pub struct Factory {
     pub(crate) posted: Notify,
     /// The projects that a webhook has asked us to look at.
     pub(crate) woken: Mutex<HashSet<String>>,
+    /// Where this process serves the dashboard, if it does.
+    pub(crate) address: OnceLock<SocketAddr>,
     graphs: Mutex<VecDeque<(Digest, Arc<Graph>)>>,
     live: Mutex<HashMap<String, (Instant, Arc<Live>)>>,
 }
@@ -75,6 +78,7 @@ impl Factory {
             posted: Notify::new(),
             changed: watch::Sender::new(()),
             woken: Mutex::default(),
+            address: OnceLock::new(),
             graphs: Mutex::default(),
             live: Mutex::default(),
         }))
@@ -96,6 +100,11 @@ impl Factory {
     /// Each under the name of its twin if it is simulated.
     pub(crate) fn project_names(&self) -> Vec<String> {
         self.config().project_names().iter().map(|name| self.name_of(name)).collect()
+    }
+
+    /// What is wrong with each project's file that cannot be read.
+    pub fn broken_projects(&self) -> impl Iterator<Item = Error> {
+        self.config().project_names().into_iter().filter_map(|name| self.project(&name).err())
     }
 
     pub(crate) fn name_of(&self, project: &str) -> String {

@@ -167,6 +167,7 @@ impl Worker {
                 tracing::warn!("draining: a newer Nachtwerk has changed the database; upgrade this one");
                 self.drain.cancel();
             }
+            troubles.note("announcing", self.factory.announce_again().await);
             tokio::select! {
                 () = sleep(store.lease / 4) => {}
                 () = self.drain.cancelled(), if !presence.draining => {}

@@ -52,7 +52,7 @@ pub enum Command {
         /// The project's name [default: the repository's or the folder's]
         #[arg(long)]
         name: Option<String>,
-        /// The branch to start from [default: the repository's HEAD]
+        /// The branch to start from [default: the repository's main one]
         #[arg(long)]
         base: Option<String>,
         /// Where the project lies in a monorepo

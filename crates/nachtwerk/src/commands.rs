@@ -277,6 +277,9 @@ async fn submit(cli::Submit { specs, project, now, priority, after }: cli::Submi
     }
     let features = factory.summaries_of(submitted.iter().map(|(id, _)| id.as_str())).await?;
     out.print(&json!({ "features": features }), || print::features(&features));
+    if factory.workers().await?.is_empty() {
+        eprintln!("{}", print::NO_DAEMON);
+    }
     Ok(())
 }
 

@@ -64,8 +64,8 @@ pub async fn play(
     let me = Operator::local(factory.clone(), "demo");
     me.submit_orders(&orders, true).await?;
     if serve.is_some() {
-        let link = work::serve(&factory, serve).await?;
-        work::attend(&worker, false, false, &format!("{NOTICE} Ctrl-C ends it. Watch at {link}")).await?;
+        let place = work::serve(&factory, serve).await?;
+        work::attend(&worker, false, false, &format!("{NOTICE} Ctrl-C ends it. To watch, {place}")).await?;
         return Ok(ExitCode::SUCCESS);
     }
     work::attend(&worker, false, false, &format!("Five specs are queued for the sample project `tally`. {NOTICE}"))

@@ -17,6 +17,7 @@ const CLEAR: &str = "\x1b[H\x1b[2J";
 /// With `watches`, again whenever it changes.
 pub async fn status(me: &Operator, project: Option<&str>, all: bool, watches: bool, out: Printer) -> Result<()> {
     let mut shown = None;
+    me.factory.broken_projects().for_each(|error| eprintln!("error: {}", printable(&error.to_string())));
     loop {
         let (features, pauses, unqueued) =
             (me.status(project, all).await?, me.pauses().await?, me.factory.unqueued(project).await?);

@@ -13,6 +13,8 @@ use nachtwerk_engine::views::{AuditEntry, Detail, MemoryEntry, StepView, Summary
 use nachtwerk_engine::{Presence, Sighting, Standing};
 use serde::Serialize;
 
+pub const NO_DAEMON: &str = "No daemon is running.\nStart one with `nachtwerk daemon`.";
+
 #[derive(Clone, Copy)]
 pub struct Printer {
     pub json: bool,
@@ -99,7 +101,7 @@ pub fn workers(workers: &[Presence]) -> String {
         let state = format!("{} of {} slots{}", it.running, it.slots, if it.draining { ", draining" } else { "" });
         [format!("Worker {}", it.name), it.host.clone(), it.version.clone(), state]
     };
-    if workers.is_empty() { "\nNo daemon is running.".into() } else { format!("\n{}", table(workers.iter().map(row))) }
+    if workers.is_empty() { format!("\n{NO_DAEMON}") } else { format!("\n{}", table(workers.iter().map(row))) }
 }
 
 pub fn evaluations(all: &[Evaluation]) -> String {

@@ -51,22 +51,32 @@ pub async fn daemon(once: bool, json: bool) -> Result<()> {
     ));
     let projects = if names.is_empty() { format!("none yet in {}", folder.display()) } else { names.join(", ") };
     let mut greeting = format!("the factory is running; projects: {projects}");
+    if factory.config().switches.all {
+        greeting += "; all is simulated, and real features are left alone";
+    }
     if !once {
-        greeting += &format!("; sign in at {}", serve(&factory, factory.config().listen).await?);
+        greeting += &format!("; {}", serve(&factory, factory.config().listen).await?);
     }
     attend(&worker, true, json, &greeting).await
 }
 
-/// Serves until the process ends, and returns a link to sign in with. Without `chosen`, any port will do if the usual one
-/// is taken, as by a second daemon.
+/// Serves until the process ends, and says where to sign in. Without `chosen`, any port will do if the usual one is taken.
 pub async fn serve(factory: &Arc<Factory>, chosen: Option<SocketAddr>) -> Result<String> {
     let address = chosen.unwrap_or(factory.config().address());
     let addresses = [address, SocketAddr::new(address.ip(), if chosen.is_some() { address.port() } else { 0 })];
-    let taken = |error| Error::Input(format!("cannot listen on {address}: {error}; choose another address"));
+    let taken = |error| {
+        Error::Input(format!(
+            "cannot listen on {address}: {error}; stop what listens there, or choose another address (`listen` in nachtwerk.toml)"
+        ))
+    };
     let listener = tokio::net::TcpListener::bind(&addresses[..]).await.map_err(taken)?;
-    factory.announce(listener.local_addr().map_err(taken)?).await?;
+    let own = listener.local_addr().map_err(taken)?;
+    factory.announce(own).await?;
     tokio::spawn(nachtwerk_web::serve(listener, factory.clone()));
-    factory.link(Grant { name: "browser".into(), ..Grant::default() }).await
+    let aside =
+        (address.port() != 0 && own != address).then(|| format!("{address} is taken, perhaps by another daemon; "));
+    let link = factory.link(Grant { name: "browser".into(), ..Grant::default() }).await?;
+    Ok(format!("{}sign in at {link}", aside.unwrap_or_default()))
 }
 
 pub async fn run(arguments: cli::Run, out: Printer) -> Result<ExitCode> {

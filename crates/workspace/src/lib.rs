@@ -43,8 +43,10 @@ pub enum Error {
     NoLfs,
     #[error("{repository} has no {what}; name an existing base branch, with at least one commit")]
     NoBase { repository: String, what: String },
+    #[error("the base branch has no folder `{}`; correct `folder`", .0.display())]
+    NoFolder(PathBuf),
     #[error(
-        "the remote refused the branch {branch}: {detail}; delete the branch there if it is stale, or change the rule that forbids the push"
+        "the remote refused the branch {branch}: {detail}; let this user write there, change the rule that forbids the push, or delete the branch there if it is stale"
     )]
     PushRefused { branch: String, detail: String },
     #[error("someone has pushed to {0} in the meantime; the work starts again from there")]

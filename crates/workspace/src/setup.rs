@@ -159,6 +159,9 @@ impl Workspace {
         environment: &Environment,
     ) -> Result<Stack> {
         let tip = self.id(commit)?;
+        if !self.checkout.path.join(&environment.folder).is_dir() {
+            return Err(Error::NoFolder(environment.folder.clone()));
+        }
         let project = vec![self.checkout.path.clone()];
         let mut stack = Stack { commit: commit.to_owned(), project, owners: vec![self.clone()], ..Stack::default() };
         if let Some(command) = &environment.setup {

@@ -33,6 +33,7 @@ pub const MAX_BODY: usize = 60_000;
 const MAX_PAGES: usize = 30;
 /// What GitHub asks for between writes.
 const PACE: Duration = Duration::from_secs(1);
+const KEPT_LOOKS: u32 = 10;
 
 pub enum Login {
     Token(SecretString),
@@ -47,8 +48,7 @@ pub struct GitHub {
     /// `owner/name`.
     repository: String,
     known: Mutex<HashMap<String, Known>>,
-    /// How long a reply is kept that nobody asks for again.
-    keep: Duration,
+
     /// Names that are no user's, such as Copilot's. Each such 404 would use the rate limit again.
     strangers: Mutex<HashSet<String>>,
     next_write: tokio::sync::Mutex<Instant>,
@@ -59,7 +59,8 @@ struct Known {
     tag: HeaderValue,
     body: String,
     has_more: bool,
-    used: Instant,
+    /// How many looks have ended since it was last asked for.
+    age: u32,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -73,7 +74,7 @@ pub fn is_signed(signature: &str, secret: &SecretString, body: &[u8]) -> bool {
 }
 
 impl GitHub {
-    pub fn new(api: &str, login: Login, repository: &str, keep: Duration) -> Result<Self, Error> {
+    pub fn new(api: &str, login: Login, repository: &str) -> Result<Self, Error> {
         let wrong =
             |error| Error::Lasting(format!("`{api}` is not an address for GitHub's API: {}", root_cause(&error)));
         let builder = Octocrab::builder().base_uri(api).map_err(wrong)?;
@@ -91,7 +92,6 @@ impl GitHub {
             installed: OnceCell::new(),
             repository: repository.to_owned(),
             known: Mutex::default(),
-            keep,
             strangers: Mutex::default(),
             next_write: Instant::now().into(),
         })
@@ -106,6 +106,13 @@ impl GitHub {
                 token.map_err(|error| self.explain(error))
             }
         }
+    }
+
+    /// Drops the replies that the last looks have not asked for, such as those about merged pull requests.
+    pub fn end_look(&self) {
+        let mut known = self.known.lock().expect("no holder panics");
+        known.values_mut().for_each(|it| it.age += 1);
+        known.retain(|_, it| it.age <= KEPT_LOOKS);
     }
 
     /// Reads one of each thing that is followed, which needs the same permissions.
@@ -139,7 +146,7 @@ impl GitHub {
     async fn fetch<T: Serialize + DeserializeOwned>(&self, path: &str) -> Result<Option<(T, bool)>, Error> {
         let (api, known) = (self.api().await?, || self.known.lock().expect("no holder panics"));
         let tag = known().get_mut(path).map(|it| {
-            it.used = Instant::now();
+            it.age = 0;
             (IF_NONE_MATCH, it.tag.clone())
         });
         let reply = api._get_with_headers(self.route(path), Some(HeaderMap::from_iter(tag))).await;
@@ -159,8 +166,8 @@ impl GitHub {
         let text = api.body_to_string(reply).await.map_err(|error| self.explain(error))?;
         let value: T = serde_json::from_str(&text).map_err(odd)?;
         let (body, mut known) = (serde_json::to_string(&value).map_err(odd)?, known());
-        known.retain(|_, it| it.used.elapsed() < self.keep);
-        known.extend(tag.map(|tag| (path.to_owned(), Known { tag, body, has_more, used: Instant::now() })));
+
+        known.extend(tag.map(|tag| (path.to_owned(), Known { tag, body, has_more, age: 0 })));
         Ok(Some((value, has_more)))
     }
 

@@ -111,6 +111,13 @@ pub async fn doctor(config: Config, only: Option<&str>, report: impl FnMut(Probe
                 doctor.models(&config, &project, &graph, &mut tried).await;
             }
         }
+        if project.checks.is_empty() && project.gates.is_empty() {
+            doctor.say(
+                "checks",
+                Health::Note,
+                "there are none, so a feature could break old tests unnoticed; add `checks`",
+            );
+        }
         if project.simulated {
             doctor.check("simulation", project.prepare().await, |()| {
                 "all that follows is about its simulated twin".into()

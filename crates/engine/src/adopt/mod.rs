@@ -39,7 +39,14 @@ pub struct Adopted {
 pub async fn init(config: &Config, adoption: Adoption) -> Result<Adopted> {
     let Adoption { repository, name, base, folder, client, replaces } = adoption;
     let folder: PathBuf = folder.components().filter(|part| part.as_os_str() != ".").collect();
-    let project = Project { repository, base, location: std::env::current_dir().at(".")?, ..Project::default() };
+    let mut project = Project { repository, base, location: std::env::current_dir().at(".")?, ..Project::default() };
+    if project.remote().is_missing() {
+        return Err(Error::Input(format!(
+            "{} is not the top folder of a git repository; name that, and a project inside it with --folder",
+            project.remote().url
+        )));
+    }
+    project.base = project.base.clone().or_else(|| project.remote().trunk());
     let remote = project.remote();
     let last = folder.file_name().or(Path::new(&remote.url).file_name()).unwrap_or_default().to_string_lossy();
     let name = slug(name.as_deref().unwrap_or(last.rsplit(':').next().unwrap_or_default().trim_end_matches(".git")));
@@ -55,8 +62,8 @@ pub async fn init(config: &Config, adoption: Adoption) -> Result<Adopted> {
     let (in_places, own) = (globs(places.iter().map(String::as_str)).map_err(Error::Input)?, folder.clone());
     let wanted =
         move |path: &Path| stacks::is_telling(path, &own) || (specs::is_of_interest(path) && in_places.is_match(path));
-    let files =
-        Mirror::new(&Site::open(&config.home.cache)?, remote.clone()).files(&remote.head().await?.0, wanted).await?;
+    let (head, branch) = remote.head().await?;
+    let files = Mirror::new(&Site::open(&config.home.cache)?, remote.clone()).files(&head, wanted).await?;
     if !files.keys().any(|path| path.starts_with(&folder)) && !folder.as_os_str().is_empty() {
         return Err(Error::Input(format!(
             "the repository has no committed project in `{}`; correct --folder",
@@ -78,7 +85,7 @@ pub async fn init(config: &Config, adoption: Adoption) -> Result<Adopted> {
     };
     let list = |items: Vec<String>| Some(items).filter(|items| !items.is_empty()).map(Into::into);
     let Proposal { toolchains, setup, build, checks, lints, serve, language, env } = proposal;
-    set("The branch to start from. Without it, the default one.", "base", project.base.map(Into::into), "\"main\"");
+    set("The branch to start from. Only what is committed there is used.", "base", branch.map(Into::into), "\"main\"");
     set(
         "Where the project lies in a monorepo.",
         "folder",

@@ -3,6 +3,7 @@
 use nachtwerk_agents::Driver;
 use nachtwerk_core::artifact::Type;
 use nachtwerk_core::graph::{Graph, Kind, Node, Staff};
+use nachtwerk_core::text::{is_same_name, suggest};
 use nachtwerk_store::Feature;
 use nachtwerk_workspace::allows;
 use nachtwerk_workspace::sandbox::check_toolchains;
@@ -54,6 +55,7 @@ impl Project {
         self.check_surroundings().map_err(Error::Input)?;
         self.check_toolchains(config)?;
         self.check_equipment(config, graph)?;
+        self.check_cap(config)?;
         let kinds = || graph.nodes.iter().map(|node| &node.kind);
         let refuse =
             |why: String| Err(Error::Input(format!("`{}` cannot run the graph `{}`: {why}", self.name, graph.name)));
@@ -95,6 +97,27 @@ impl Project {
                 "`{}` would have nothing to verify in `{}`; name the project's tests with `checks` or --check",
                 node.name, self.name
             ))),
+        }
+    }
+
+    /// A cap under a name that is nearly the client's, and is nobody's, would silently not apply.
+    fn check_cap(&self, config: &Config) -> Result<()> {
+        let Some(client) = &self.client else { return Ok(()) };
+        let is_near = |name: &&String| {
+            !is_same_name(name, client) && suggest(&name.to_lowercase(), [&*client.to_lowercase()]).ends_with('?')
+        };
+        let is_nobodys = |name: &&String| {
+            let mut projects = config
+                .project_names()
+                .into_iter()
+                .filter_map(|it| Self::load(&config.home.project_file(&it), &it).ok());
+            !projects.any(|it| it.client.is_some_and(|client| is_same_name(name, &client)))
+        };
+        match config.clients.keys().filter(is_near).find(is_nobodys) {
+            Some(name) if !config.clients.keys().any(|name| is_same_name(name, client)) => Err(Error::Input(format!(
+                "`[clients]` caps `{name}`, which is no project's client; did you mean `{client}`?"
+            ))),
+            _ => Ok(()),
         }
     }
 

@@ -172,9 +172,7 @@ impl Project {
                 Some(App { id, .. }) => Login::App { id, key: secret },
                 None => Login::Token(secret),
             };
-            // What ten looks have not asked for again belongs to a pull request that is merged or closed.
-            let keep = entry.poll().max(Duration::from_secs(3)) * 10;
-            *kept = Some((digest, Arc::new(GitHub::new(entry.api(), login, &repository, keep)?)));
+            *kept = Some((digest, Arc::new(GitHub::new(entry.api(), login, &repository)?)));
         }
         Ok(kept.as_ref().map(|(_, client)| client.clone()))
     }

@@ -164,12 +164,23 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, text: &str) -> Result<T> {
-    let plain = |message: &str| {
-        ["usize", "u64", "u16"]
-            .iter()
-            .fold(message.to_owned(), |text, ty| text.replace(&format!("nonzero {ty}"), "whole number above 0"))
-    };
     toml::from_str(text).map_err(|error| Error::at(path, text, error.span().unwrap_or(0..0), plain(error.message())))
+}
+
+/// The parser's message without Rust's names for types, and with a guess in place of a list of all keys.
+fn plain(message: &str) -> String {
+    match message.split_once(", expected ") {
+        Some((found, known)) if let Some(key) = found.strip_prefix("unknown field ") => {
+            format!("{found}; {}", suggest(key.trim_matches('`'), known.split('`').skip(1).step_by(2)))
+        }
+        Some((found, wanted)) if wanted.starts_with("struct ") => format!("{found}, expected a table"),
+        Some((found, wanted)) if wanted.starts_with("a nonzero ") => {
+            format!("{found}, expected a whole number above 0")
+        }
+        Some((found, "f64")) => format!("{found}, expected a number"),
+        _ => message
+            .replace("invalid socket address syntax", "write an address with its port, such as \"127.0.0.1:7878\""),
+    }
 }
 
 impl Config {

@@ -51,7 +51,7 @@ pub struct Project {
     pub location: PathBuf,
     /// A path, or any address that git understands. Only this key is required.
     pub repository: String,
-    /// The branch to start from. Default: the repository's own.
+    /// The branch to start from. Default: the repository's default one; of a working copy its origin's, `main` or `master`.
     pub base: Option<String>,
     /// Where the project lies in a monorepo.
     pub folder: PathBuf,
@@ -142,7 +142,7 @@ pub struct Project {
     pub skills: Vec<PathBuf>,
     /// What must not reach a model provider.
     pub personal_data: Vec<Pattern>,
-    /// For one feature.
+    /// For one run of a feature. Each repair after its delivery is another.
     pub budget: Budget,
     /// For one step, unless its node says otherwise.
     pub step: StepLimits,
@@ -218,7 +218,8 @@ impl Project {
     }
 
     pub(crate) fn parse(path: &Path, text: &str, name: &str) -> Result<Self> {
-        let project = Self { name: name.to_owned(), location: path.with_file_name(""), ..super::parse(path, text)? };
+        let mut project =
+            Self { name: name.to_owned(), location: path.with_file_name(""), ..super::parse(path, text)? };
         let wrong = |message: &str| Err(Error::Input(format!("{}: {message}", path.display())));
         if slug(name) != name.replace('_', "-").to_lowercase() {
             return wrong(
@@ -228,6 +229,7 @@ impl Project {
         if project.repository.trim().is_empty() {
             return wrong("there is no repository; add `repository = \"<path or address>\"`");
         }
+        project.base = project.base.clone().or_else(|| project.remote().trunk());
         let patterns = globs(project.specs.iter().map(String::as_str));
         if let Err(why) = project.commands().and(patterns).and(project.check_surroundings()) {
             return wrong(&why);

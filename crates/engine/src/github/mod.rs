@@ -57,6 +57,7 @@ impl Factory {
             errors.keep(others)
         };
         self.within_rate_limit(project, all).await?;
+        look.github.end_look();
         // A token that has expired would otherwise look like a quiet night.
         if let Some(Error::Service(Failure::Lasting(cause))) = &errors.0 {
             let (id, subject) = (

@@ -65,12 +65,22 @@ impl Factory {
         if address.ip().is_unspecified() {
             address.set_ip([127, 0, 0, 1].into());
         }
-        Ok(self.store.set_mark(ADDRESS, &address).await?)
+        self.address.get_or_init(|| address);
+        self.announce_again().await
+    }
+
+    /// The daemon that did so last may have stopped since.
+    pub(crate) async fn announce_again(&self) -> Result<()> {
+        match self.address.get() {
+            Some(own) if self.store.mark(ADDRESS).await? != Some(*own) => Ok(self.store.set_mark(ADDRESS, own).await?),
+            _ => Ok(()),
+        }
     }
 
     /// It signs one browser in.
     pub async fn link(&self, grant: Grant) -> Result<String> {
-        let announced = self.store.mark::<SocketAddr>(ADDRESS).await?.map(|address| format!("http://{address}"));
+        let announced =
+            self.address.get().copied().or(self.store.mark(ADDRESS).await?).map(|address| format!("http://{address}"));
         let none = || Error::Input("no daemon has run yet; start `nachtwerk daemon`, which prints a link".into());
         let url = self.config().url.clone().or(announced).ok_or_else(none)?;
         let token =

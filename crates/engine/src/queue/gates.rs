@@ -33,7 +33,7 @@ pub fn due(takt: &Takt, due_from: i64) -> Option<Timestamp> {
     if due_from == 0 { Some(Timestamp::UNIX_EPOCH) } else { takt.next(timestamp(due_from)) }
 }
 
-/// Whether a held feature's verdict is the same whatever else is queued.
+/// Whether a held feature's verdict is the same whatever else is held.
 pub fn stands_alone(feature: &Feature, takt: &Takt, now: Timestamp) -> bool {
     feature.place.dependencies.is_empty()
         && feature.origin.lane.is_none()

@@ -20,7 +20,7 @@ use crate::views::{local, timestamp};
 
 /// A database that is away for a moment should not cost a conversation.
 const ATTEMPTS: u32 = 20;
-const ADVICE: &str = "Check the provider's key, address and credit, and the model's name.";
+const ADVICE: &str = "Check the provider's key, address and credit, and the model's name. A daemon sees a changed variable only after a restart.";
 
 pub(super) async fn patiently<T, F: Future<Output = nachtwerk_store::Result<T>>>(
     query: impl Fn() -> F,

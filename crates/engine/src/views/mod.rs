@@ -137,9 +137,14 @@ impl Factory {
         };
         let (now, scan) = (timestamp(self.store.now().await?), self.last_scan(name).await?);
         let features = match held.iter().all(|it| queue::stands_alone(it, &takt, now)) {
-            true => {
-                self.store.features(Filter::Started(name)).await?.into_iter().chain(held.into_iter().cloned()).collect()
-            }
+            true => self
+                .store
+                .features(Filter::Started(name))
+                .await?
+                .into_iter()
+                .filter(|it| !it.held)
+                .chain(held.into_iter().cloned())
+                .collect(),
             false => self.queue_of(name).await?,
         };
         let verdicts = queue::judge(&project, &takt, &features, scan.as_ref(), now);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use futures_util::future::BoxFuture;
-use git2::Repository;
+use git2::{BranchType, ErrorCode, Repository};
 use secrecy::{ExposeSecret, SecretString};
 
 use super::program::Git;
@@ -37,6 +37,24 @@ impl Remote {
 
     pub(super) fn is_local(&self) -> bool {
         Path::new(&self.url).is_absolute()
+    }
+
+    /// For a working copy, whose HEAD is only what its owner has checked out: the branch that its origin has as the
+    /// default, or else `main` or `master`.
+    pub fn trunk(&self) -> Option<String> {
+        let copy = self.is_local().then(|| Repository::open(&self.url).ok())?.filter(|it| !it.is_bare())?;
+        let default = copy.find_reference("refs/remotes/origin/HEAD").and_then(|it| it.resolve()).ok();
+        let default = default.as_ref().and_then(|it| it.name().ok()?.strip_prefix("refs/remotes/origin/"));
+        default
+            .into_iter()
+            .chain(["main", "master"])
+            .find(|name| copy.find_branch(name, BranchType::Local).is_ok())
+            .map(str::to_owned)
+    }
+
+    /// A path with no repository at it.
+    pub fn is_missing(&self) -> bool {
+        self.is_local() && Repository::open(&self.url).is_err_and(|error| error.code() == ErrorCode::NotFound)
     }
 
     pub(super) async fn transport(&self, folder: &Path) -> Result<Git> {

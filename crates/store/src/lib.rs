@@ -126,13 +126,14 @@ impl Store {
         let place = parsed.map_or("(its address cannot be read; percent-encode the password)".to_owned(), show);
         // A worker that freezes inside a transaction must not keep its row locks.
         // Compiling or planning a query would take longer than running it. A plan that is made while a table is small is kept
-        // when it has grown, so it must go by the indexes.
+        // when it has grown, so it must go by the indexes. Only a plain scan of one marks the entries of dead rows, which
+        // every later claim can then skip.
         let patience = (lease / 3).min(Duration::from_secs(20)).as_millis();
         let pool = pool(
             url,
             8,
             &format!(
-                "SET jit = off; SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET idle_in_transaction_session_timeout = {patience}"
+                "SET jit = off; SET plan_cache_mode = force_generic_plan; SET enable_seqscan = off; SET enable_bitmapscan = off; SET idle_in_transaction_session_timeout = {patience}"
             ),
             &place,
         )?;

@@ -5,7 +5,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use nachtwerk_store::Store;
-use nachtwerk_workspace::{At, Site, random_hex};
+use nachtwerk_workspace::{At, random_hex};
 use secrecy::ExposeSecret;
 
 use crate::config::{Config, Secret};
@@ -61,7 +61,7 @@ impl Factory {
     /// Fills this factory's empty database from a backup.
     pub async fn restore_from(&self, file: &Path) -> Result<u64> {
         // Opening it would bring it up to date, and an older Nachtwerk could no longer read it.
-        let scratch = Site::open(&self.config().home.cache)?.scratch()?;
+        let scratch = self.site()?.scratch()?;
         let copy = scratch.path().join("backup");
         if fs::copy(file, &copy).is_err() || !Store::is_whole(&copy).await {
             return Err(Error::Input(format!(

@@ -13,7 +13,7 @@ use nachtwerk_core::artifact::{Blob, Intake, Spec, Type};
 use nachtwerk_core::graph::Graph;
 use nachtwerk_core::run::{Effect, Event, Run, Status};
 use nachtwerk_store::{Change, Claimant, Delivery, Feature, Lease, NewRun, Notice, Presence, Store};
-use nachtwerk_workspace::Workspace;
+use nachtwerk_workspace::{Site, Workspace};
 use serde::de::DeserializeOwned;
 use tokio::sync::{Notify, watch};
 
@@ -113,6 +113,11 @@ impl Factory {
 
     pub fn config(&self) -> Arc<Config> {
         self.settings.config()
+    }
+
+    /// For work on disk outside a step.
+    pub(crate) fn site(&self) -> Result<Arc<Site>> {
+        Ok(Site::open(&self.config().home.cache)?)
     }
 
     /// As its file last stood without a mistake.

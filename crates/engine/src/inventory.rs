@@ -3,29 +3,24 @@
 
 use std::collections::HashMap;
 use std::fmt::Write;
-use std::path::Path;
 
 use nachtwerk_core::artifact::{Criterion, Spec, TestReport, Type, Word};
 use nachtwerk_core::run::Status;
 use nachtwerk_core::text::line;
 use nachtwerk_store::{Feature, Filter};
-use nachtwerk_verify::globs;
-use nachtwerk_workspace::{Mirror, Site};
+use nachtwerk_workspace::Mirror;
 
 use crate::config::Project;
 use crate::specs::{self, Found};
 use crate::views::artifacts;
-use crate::{Error, Factory, Result};
+use crate::{Factory, Result};
 
 impl Factory {
     pub(crate) async fn inventory(&self, project: &Project, base: &str) -> Result<String> {
         let places =
             if project.specs.is_empty() { specs::usual_places(&project.folder) } else { project.specs.to_vec() };
-        let wanted = globs(places.iter().map(String::as_str)).map_err(Error::Input)?;
-        let is_wanted =
-            move |path: &Path| specs::is_index(path) || (specs::is_of_interest(path) && wanted.is_match(path));
-        let files =
-            Mirror::new(&Site::open(&self.config().home.cache)?, project.remote()).files(base, is_wanted).await?;
+        let is_wanted = specs::is_among(&places)?;
+        let files = Mirror::new(&self.site()?, project.remote()).files(base, is_wanted).await?;
         let mut proven = HashMap::new();
         let features = self.store.features(Filter::Project(&project.name)).await?;
         for feature in

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use nachtwerk_core::artifact::Spec;
 use nachtwerk_formats::spec::{self, INDEX_FILES, Index};
+use nachtwerk_verify::globs;
 
 use crate::{Error, Result, text_file};
 
@@ -63,6 +64,12 @@ pub(crate) fn is_index(path: &Path) -> bool {
 /// Whether a file under a project's `specs` is worth reading.
 pub(crate) fn is_of_interest(path: &Path) -> bool {
     is_index(path) || unit_of(path).is_some()
+}
+
+/// Whether a file is a spec under one of `places`, or an index.
+pub(crate) fn is_among(places: &[String]) -> Result<impl Fn(&Path) -> bool + use<>> {
+    let places = globs(places.iter().map(String::as_str)).map_err(Error::Input)?;
+    Ok(move |path: &Path| is_index(path) || (is_of_interest(path) && places.is_match(path)))
 }
 
 pub(crate) struct Found {

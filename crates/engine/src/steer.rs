@@ -4,7 +4,6 @@ use nachtwerk_core::budget::Micros;
 use nachtwerk_core::run::{Answer, Choice, Event, Illegal, Status};
 use nachtwerk_core::text::suggest;
 use nachtwerk_store::Feature;
-use nachtwerk_workspace::Site;
 
 use crate::factory::With;
 use crate::github::Repair;
@@ -87,7 +86,7 @@ impl Factory {
                 .map(|text| format!("## The operator asks\n\n{text}\n\n"));
             let repair =
                 Repair { onto: earlier.delivery.onto.clone(), note: note.unwrap_or_default(), ..Repair::default() };
-            return self.repair(&project, &Site::open(&config.home.cache)?, &earlier, repair).await;
+            return self.repair(&project, &self.site()?, &earlier, repair).await;
         }
         let base = project.head().await?;
         let mut order = Order::on(&config, project, earlier.origin.graph.as_deref(), base)?;

@@ -18,7 +18,7 @@ pub struct Token {
     pub expires_at: Option<i64>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, sqlx::FromRow)]
 pub struct Deed {
     pub id: i64,
     pub at: i64,
@@ -102,16 +102,6 @@ impl Store {
         let query = self.sql(
             "SELECT * FROM deeds WHERE id < $2 AND ($1 = '' OR LOWER(client) = LOWER($1)) ORDER BY id DESC LIMIT $3",
         );
-        let deed = |row: &AnyRow| {
-            Ok(Deed {
-                id: row.try_get("id")?,
-                at: row.try_get("at")?,
-                author: row.try_get("author")?,
-                action: row.try_get("action")?,
-                subject: row.try_get("subject")?,
-                client: row.try_get("client")?,
-            })
-        };
-        self.rows(query.bind(text(client)).bind(before).bind(limit), deed).await
+        self.all(query.bind(text(client)).bind(before).bind(limit)).await
     }
 }

@@ -2,8 +2,6 @@
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use crate::{Lease, Result, Store, from_json, to_json};
 
@@ -25,13 +23,7 @@ impl Store {
 
     pub async fn audited<T: DeserializeOwned>(&self, feature: &str) -> Result<Vec<Audited<T>>> {
         let query = self.sql("SELECT step, at, decision FROM audit WHERE feature = $1 ORDER BY id");
-        let entry = |row: &AnyRow| {
-            Ok(Audited {
-                step: row.try_get(0)?,
-                at: row.try_get(1)?,
-                decision: from_json(&row.try_get::<String, _>(2)?)?,
-            })
-        };
-        self.rows(query.bind(feature.to_owned()), entry).await
+        let entry = |(step, at, decision): (_, _, String)| Ok(Audited { step, at, decision: from_json(&decision)? });
+        self.all(query.bind(feature.to_owned())).await?.into_iter().map(entry).collect()
     }
 }

@@ -21,6 +21,10 @@ const SELECT: &str = "SELECT features.*, escalations.question, escalations.numbe
     FROM features LEFT JOIN escalations
         ON escalations.run = features.run AND answer IS NULL AND status IN ('escalated', 'waiting')";
 
+const CURRENT: &str =
+    "project = $1 AND status IN ('queued', 'running', 'waiting', 'escalated', 'delivered', 'cancelled')
+    AND closed = 0 AND (status <> 'cancelled' OR branch IS NOT NULL)";
+
 #[derive(Clone, Debug, Default)]
 pub struct Feature {
     pub id: String,
@@ -229,16 +233,8 @@ impl Store {
                  AND $1 IN ('', project)",
                 project,
             ),
-            Filter::Current(project) => (
-                "project = $1 AND status IN ('queued', 'running', 'waiting', 'escalated', 'delivered', 'cancelled') AND closed = 0
-                 AND (status <> 'cancelled' OR branch IS NOT NULL)",
-                project,
-            ),
-            Filter::Started(project) => (
-                "project = $1 AND status IN ('running', 'waiting', 'escalated', 'delivered', 'cancelled') AND closed = 0
-                 AND (status <> 'cancelled' OR branch IS NOT NULL)",
-                project,
-            ),
+            Filter::Current(project) => (CURRENT, project),
+            Filter::Started(project) => (&*CURRENT.replace("'queued', ", ""), project),
             Filter::PartsOf(parent) => ("parent = $1", parent),
         };
         // Without `+ 0`, SQLite would go through all features in that order.
@@ -298,7 +294,7 @@ impl Store {
     pub async fn held_projects(&self) -> Result<Vec<(String, i64)>> {
         let query =
             self.sql("SELECT project, MIN(due_from) FROM features WHERE held = 1 AND queue = '' GROUP BY project");
-        self.rows(query, |row| Ok((row.try_get(0)?, row.try_get(1)?))).await
+        self.all(query).await
     }
 
     pub async fn simulated_projects(&self) -> Result<Vec<String>> {

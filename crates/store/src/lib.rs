@@ -31,7 +31,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::any::{AnyArguments, AnyPoolOptions, AnyRow};
 use sqlx::migrate::{MigrateError, Migrator};
-use sqlx::{Any, AnyPool, AssertSqlSafe, Connection, Row, Transaction};
+use sqlx::{Any, AnyPool, AssertSqlSafe, Connection, FromRow, Row, Transaction};
 
 pub use access::{Deed, Token};
 pub use audit::Audited;
@@ -199,6 +199,10 @@ impl Store {
 
     async fn rows<T>(&self, query: Query, read: impl Fn(&AnyRow) -> Result<T>) -> Result<Vec<T>> {
         query.fetch_all(&self.read).await?.iter().map(read).collect()
+    }
+
+    async fn all<T: for<'a> FromRow<'a, AnyRow>>(&self, query: Query) -> Result<Vec<T>> {
+        self.rows(query, |row| Ok(T::from_row(row)?)).await
     }
 
     pub async fn blob(&self, digest: &Digest) -> Result<Vec<u8>> {

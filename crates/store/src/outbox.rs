@@ -3,8 +3,7 @@
 
 use std::time::Duration;
 
-use sqlx::Row;
-use sqlx::any::AnyRow;
+use sqlx::FromRow;
 
 use crate::script::{Statement, Value, statement};
 use crate::steps::OVERLONG;
@@ -43,23 +42,10 @@ impl Store {
                          AND id IN (SELECT MIN(id) FROM outbox WHERE open = 1 GROUP BY channel, simulated) LIMIT 1 {{skip_locked}})
              RETURNING name, channel, body, attempts, simulated",
         ));
-        let notice = |row: &AnyRow| {
-            Ok(Notice {
-                id: row.try_get(0)?,
-                channel: row.try_get(1)?,
-                body: row.try_get(2)?,
-                attempts: row.try_get(3)?,
-                simulated: flag(row, "simulated")?,
-            })
-        };
-        query
-            .bind(self.lease_millis())
-            .bind(i64::from(only_simulated))
-            .fetch_all(&self.write)
-            .await?
-            .first()
-            .map(notice)
-            .transpose()
+        let rows = query.bind(self.lease_millis()).bind(i64::from(only_simulated)).fetch_all(&self.write).await?;
+        let Some(row) = rows.first() else { return Ok(None) };
+        let (id, channel, body, attempts) = FromRow::from_row(row)?;
+        Ok(Some(Notice { id, channel, body, attempts, simulated: flag(row, "simulated")? }))
     }
 
     /// Closes a notice, or with `again` schedules another attempt.

@@ -1,8 +1,5 @@
 //! Pauses: the operator's, and those of an account or a cap. Running steps finish, and no new ones start.
 
-use sqlx::Row;
-use sqlx::any::AnyRow;
-
 use crate::{Result, Store, text};
 
 /// What an operator's pause covers.
@@ -13,7 +10,7 @@ pub enum Scope {
     Feature(String),
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, sqlx::FromRow)]
 pub struct Pause {
     pub scope: String,
     /// Empty for an operator's.
@@ -61,14 +58,6 @@ impl Store {
 
     /// Those in force.
     pub async fn pauses(&self) -> Result<Vec<Pause>> {
-        let pause = |row: &AnyRow| {
-            Ok(Pause {
-                scope: row.try_get("scope")?,
-                cause: row.try_get("cause")?,
-                ends_at: row.try_get("ends_at")?,
-                asked_by: row.try_get("asked_by")?,
-            })
-        };
-        self.rows(self.sql("SELECT * FROM pauses WHERE ends_at IS NULL OR ends_at > {now} ORDER BY scope"), pause).await
+        self.all(self.sql("SELECT * FROM pauses WHERE ends_at IS NULL OR ends_at > {now} ORDER BY scope")).await
     }
 }

@@ -129,21 +129,10 @@ impl Store {
             "SELECT events.run, number, at, feature, client, body, status FROM events JOIN runs ON runs.id = events.run JOIN features ON features.id = feature
              WHERE at >= $1 AND at <= COALESCE((SELECT MIN(at) FROM events WHERE at > $3), $3) + $2 ORDER BY at, number",
         );
-        let read = |row: &sqlx::any::AnyRow| {
-            let status = row.try_get(6)?;
-            let (run, number, at, feature, client) =
-                (row.try_get(0)?, row.try_get(1)?, row.try_get(2)?, row.try_get(3)?, row.try_get(4)?);
-            Ok(from_json(&row.try_get::<String, _>(5)?).ok().map(|event| Recorded {
-                run,
-                number,
-                at,
-                feature,
-                client,
-                status,
-                event,
-            }))
+        let read = |(run, number, at, feature, client, body, status): (_, _, _, _, _, String, _)| {
+            Some(Recorded { run, number, at, feature, client, status, event: from_json(&body).ok()? })
         };
-        Ok(self.rows(query.bind(from).bind(stride).bind(known), read).await?.into_iter().flatten().collect())
+        Ok(self.all(query.bind(from).bind(stride).bind(known)).await?.into_iter().filter_map(read).collect())
     }
 
     /// The digest of the graph that a run has pinned.

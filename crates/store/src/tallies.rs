@@ -2,7 +2,6 @@
 
 use nachtwerk_core::words;
 use sqlx::Row;
-use sqlx::any::AnyRow;
 
 use crate::script::{Statement, statement};
 use crate::steps::HELD;
@@ -57,12 +56,9 @@ impl Store {
             "SELECT CAST({by} AS TEXT), measure, CAST(SUM(amount) AS BIGINT) FROM tallies
              WHERE simulated = $1 AND day >= $2 AND ($3 = '' OR LOWER(client) = LOWER($3)) AND $4 IN ('', project) GROUP BY {by}, measure"
         ));
-        let read = |row: &AnyRow| {
-            let (key, amount) = (row.try_get(0)?, row.try_get(2)?);
-            Ok(Measure::parse(&row.try_get::<String, _>(1)?).map(|measure| (key, measure, amount)))
-        };
+        let read = |(key, measure, amount): (_, String, _)| Some((key, Measure::parse(&measure)?, amount));
         let query = query.bind(i64::from(simulated)).bind(since).bind(text(client)).bind(text(project));
-        Ok(self.rows(query, read).await?.into_iter().flatten().collect())
+        Ok(self.all(query).await?.into_iter().filter_map(read).collect())
     }
 
     /// How many features have each status, and whether they are simulated.

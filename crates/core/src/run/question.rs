@@ -133,15 +133,7 @@ impl Question {
             offer(Choice::Cancel, "Cancel the feature"),
         ];
         let text = "The spec has changed since it was queued. Which one should be built?".to_owned();
-        Self {
-            node: "spec".into(),
-            problem: Problem::Spec,
-            text,
-            detail: clip(changes, 6000),
-            options,
-            private: false,
-            is_operators: false,
-        }
+        Self::about_run("spec", Problem::Spec, text, clip(changes, 6000), options)
     }
 
     pub(super) fn about_repair(why: &str) -> Self {
@@ -150,15 +142,11 @@ impl Question {
             offer(Choice::Cancel, "Leave the pull request to people"),
         ];
         let text = "The pull request still needs work after its repairs. Should it get another?".to_owned();
-        Self {
-            node: "repair".into(),
-            problem: Problem::Code,
-            text,
-            detail: clip(why, 1500),
-            options,
-            private: false,
-            is_operators: false,
-        }
+        Self::about_run("repair", Problem::Code, text, clip(why, 1500), options)
+    }
+
+    fn about_run(node: &str, problem: Problem, text: String, detail: String, options: Vec<Offer>) -> Self {
+        Self { node: node.into(), problem, text, detail, options, private: false, is_operators: false }
     }
 
     pub fn for_client(&self) -> Question {
@@ -173,14 +161,6 @@ impl Question {
             return self.clone();
         }
         let text = format!("`{}` has a question. It has seen holdouts, so only `nachtwerk show` prints it.", self.node);
-        Self {
-            node: self.node.clone(),
-            problem: self.problem,
-            text,
-            detail: String::new(),
-            options: vec![],
-            private: true,
-            is_operators: self.is_operators,
-        }
+        Self { text, detail: String::new(), options: vec![], ..self.clone() }
     }
 }

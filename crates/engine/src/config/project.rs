@@ -11,13 +11,14 @@ use nachtwerk_core::graph::{Program, Staff};
 use nachtwerk_core::text::{Texts, slug};
 use nachtwerk_formats::takt::{self, Takt, Window};
 use nachtwerk_verify::{Check, Commands, Paths, REPORT_VARIABLE, globs};
+use nachtwerk_workspace::sandbox::Service;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use toml::Spanned;
 
 use super::github::GitHubEntry;
 use super::simulation::Original;
-use super::surroundings::{Deployment, ServiceEntry};
+use super::surroundings::Deployment;
 use super::triggers::Trigger;
 use super::{Channels, Dollars, Hooks, Pattern, Questions, Secret, ServerEntry, Size, Time};
 use crate::acceptance::Language;
@@ -95,7 +96,7 @@ pub struct Project {
     /// Variables for set-up on base alone.
     pub setup_secrets: BTreeMap<String, Secret>,
     /// What tests need running. Each sandbox starts its own.
-    pub services: Vec<ServiceEntry>,
+    pub services: Vec<Service>,
     /// What set-up and builders may reach besides the public registries: `name`, `name:port` or `*.domain`.
     pub hosts: Vec<String>,
     /// The same, for set-up alone.

@@ -29,19 +29,6 @@ const LOCK_FILES: [&str; 13] = [
     "go.sum",
 ];
 
-#[derive(Debug, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ServiceEntry {
-    /// For messages.
-    name: String,
-    /// Starts it.
-    run: String,
-    /// It is up once this takes connections.
-    port: Option<u16>,
-    /// It is up once this exits with 0.
-    ready: Option<String>,
-}
-
 /// The commands that a graph's `deploy` nodes name, and what only they get.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -73,8 +60,7 @@ impl Project {
         {
             return Err(format!("`{host}` is not a host; write only its name, or `name:port`"));
         }
-        if let Some(ServiceEntry { name, .. }) = self.services.iter().find(|it| it.port.is_none() && it.ready.is_none())
-        {
+        if let Some(Service { name, .. }) = self.services.iter().find(|it| it.port.is_none() && it.ready.is_none()) {
             return Err(format!(
                 "nothing says when the service `{name}` has started; give it a `port` or a `ready` command"
             ));
@@ -107,12 +93,6 @@ impl Project {
             .read_secrets(&self.secrets)?
             .into_iter()
             .map(|(name, secret)| (name, secret.expose_secret().to_owned()));
-        let service = |ServiceEntry { name, run, port, ready }: &ServiceEntry| Service {
-            name: name.clone(),
-            run: run.clone(),
-            port: *port,
-            ready: ready.clone(),
-        };
         Ok(Environment {
             toolchains: self.toolchains(),
             variables: self.env.clone().into_iter().chain(exposed).collect(),
@@ -120,7 +100,7 @@ impl Project {
             holdout_setup: self.holdout_setup.clone(),
             setup_secrets: self.read_secrets(&self.setup_secrets)?,
             folder: self.folder.components().filter(|part| *part != Component::CurDir).collect(),
-            services: self.services.iter().map(service).collect(),
+            services: self.services.clone(),
             quota: Some(Quota {
                 memory: self.step.max_memory.map_or(QUOTA.memory, |size| size.0),
                 processes: self.step.max_processes.map_or(QUOTA.processes, u64::from),

@@ -7,7 +7,7 @@ use nachtwerk_core::artifact::{BuildResult, Type};
 use nachtwerk_core::graph::{Graph, Kind, NodeId};
 use nachtwerk_core::run::Run;
 use nachtwerk_core::text::clip;
-use nachtwerk_workspace::{Mirror, Remote, Site, Workspace};
+use nachtwerk_workspace::{Mirror, Remote, Workspace};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
@@ -155,8 +155,7 @@ impl Operator {
             None => Remote { url: feature.repository, branch: None, token: None },
         };
         let remote = Remote { branch: feature.delivery.onto.or(remote.branch), ..remote };
-        let workspace =
-            Workspace::open(Mirror::new(&Site::open(&factory.config().home.cache)?, remote), &build.base).await?;
+        let workspace = Workspace::open(Mirror::new(&factory.site()?, remote), &build.base).await?;
         factory.restore(&workspace, Some(build.clone())).await?;
         Ok(clip(&String::from_utf8_lossy(&workspace.diff(&build.base, &build.commit, false).await?), MAX_DIFF))
     }

@@ -2,14 +2,12 @@
 //! and notices merges. All of it is safe to repeat, and for several daemons to do at once.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use nachtwerk_core::artifact::Spec;
 use nachtwerk_core::run::Status;
 use nachtwerk_core::{Digest, words};
 use nachtwerk_store::{Feature, Filter};
-use nachtwerk_verify::globs;
 use nachtwerk_workspace::{Mirror, Site};
 use serde::{Deserialize, Serialize};
 
@@ -126,7 +124,7 @@ impl Factory {
             )));
         }
         project.prepare().await?;
-        let site = Site::open(&self.config().home.cache)?;
+        let site = self.site()?;
         self.look(&project, &site, self.store.now().await?, Some(queues_offered)).await?;
         Ok(self.last_scan(&project.name).await?.map(|scan| scan.specs).unwrap_or_default())
     }
@@ -154,10 +152,7 @@ impl Factory {
         ));
         let last = self.last_scan(&project.name).await?.filter(|last| last.settings == settings);
         if !project.specs.is_empty() && (asked.is_some() || last.as_ref().is_none_or(|last| last.commit != head)) {
-            let wanted = globs(project.specs.iter().map(String::as_str)).map_err(Error::Input)?;
-            let is_wanted =
-                move |path: &Path| specs::is_of_interest(path) && (wanted.is_match(path) || specs::is_index(path));
-            let files = mirror.files(&head, is_wanted).await?;
+            let files = mirror.files(&head, specs::is_among(&project.specs)?).await?;
             let (found, indexes) = specs::read_all(&files);
             let rows = indexes.into_values().flat_map(|index| index.0);
             let listed = rows.filter_map(|row| row.id.zip(row.status)).collect();

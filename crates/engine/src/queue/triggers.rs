@@ -11,7 +11,7 @@ use nachtwerk_connectors::channel::webhook;
 use nachtwerk_core::Digest;
 use nachtwerk_core::text::slug;
 use nachtwerk_store::Filter;
-use nachtwerk_workspace::{Site, random_hex};
+use nachtwerk_workspace::random_hex;
 
 use crate::config::Project;
 use crate::views::timestamp;
@@ -61,7 +61,7 @@ impl Factory {
             order = order.with_text(trigger, text.trim())?;
         }
         if let Some(head) = head {
-            let site = Site::open(&config.home.cache)?;
+            let site = self.site()?;
             let taken = order.take_over(&site, remote.clone(), &head).await?;
             // Our markers are no part of what its author wrote.
             if !taken.conflicts.is_empty() {

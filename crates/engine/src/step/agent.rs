@@ -124,11 +124,7 @@ pub(super) async fn run(step: &Arc<Step>, role: &str, prompt: &str) -> Result<Ma
             disputes,
             ..Made::new(None, String::new(), artifacts, transcript)
         },
-        Err(halt) => Made {
-            result: Err(halt),
-            build: commit.map(Some),
-            ..Made::new(None, String::new(), Vec::new(), transcript)
-        },
+        Err(halt) => Made { build: commit.map(Some), ..Made::halted(halt, transcript) },
     })
 }
 

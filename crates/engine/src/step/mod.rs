@@ -87,6 +87,10 @@ struct Made {
 }
 
 impl Made {
+    fn halted(halt: Halt, log: String) -> Self {
+        Self { result: Err(halt), ..Self::new(None, String::new(), Vec::new(), log) }
+    }
+
     /// `outcome` is the kind's own, if it has one; an artifact's verdict comes after it.
     fn new(outcome: Option<Outcome>, mut summary: String, artifacts: Vec<(Type, Valid)>, log: String) -> Self {
         let mut finish = Finish { outcomes: outcome.into_iter().collect(), ..Finish::default() };

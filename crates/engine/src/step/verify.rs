@@ -31,7 +31,7 @@ pub(super) async fn run(step: &Arc<Step>, arbiter: Option<&str>) -> Result<Made,
     let log = verifier.into_log();
     let report = match result {
         Ok(report) => report,
-        Err(halt) => return Ok(Made { result: Err(halt), ..Made::new(None, String::new(), Vec::new(), log) }),
+        Err(halt) => return Ok(Made::halted(halt, log)),
     };
     let stored = |blob, summary| Valid { blob, outcome: None, summary };
     let mut artifacts = vec![(Type::TestReport, stored(Blob::json(&report), report.summary()))];

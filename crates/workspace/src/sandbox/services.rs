@@ -4,6 +4,8 @@
 use std::time::Duration;
 
 use nachtwerk_core::text::clip;
+use schemars::JsonSchema;
+use serde::Deserialize;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::{Command, Exit, Process, Sandbox};
@@ -12,12 +14,16 @@ use crate::Result;
 const START_TIME: Duration = Duration::from_mins(1);
 const POLL: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Service {
+    /// For messages.
     pub name: String,
+    /// Starts it.
     pub run: String,
-    /// It has started once this port takes connections, and `ready` exits with 0.
+    /// It is up once this takes connections.
     pub port: Option<u16>,
+    /// It is up once this exits with 0.
     pub ready: Option<String>,
 }
 

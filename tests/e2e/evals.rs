@@ -56,7 +56,9 @@ async fn a_real_model_is_judged_by_a_fresh_counterpart_and_by_a_rubric() {
     world.project(&[BUILDER, DELIVERY].concat(), &format!("checks = ['true']\n{PARTNER}"));
     let cases = "[[cases]]\nspec = 'hello.md'\njudge_counterparts = 'curl -s $PARTNER_URL/ | grep \" 1,\"'
         [[cases]]\nspec = 'hello.md'\nrubric = 'It runs the tests.'";
-    world.write("suite.toml", format!("project = 'home/projects/p.toml'\nk = 2\n{cases}"));
+    world.git("mv ../home/projects/p.toml ../home/projects/p.suite");
+    world.write("s.toml", "[[faults]]\nat = 'PARTNER_URL'\ndoes = 'trickle'\nseconds = 0");
+    world.write("suite.toml", format!("project = 'home/projects/p.suite'\nscenario = 's.toml'\nk = 2\n{cases}"));
     let variant = world.ok("eval suite.toml --json").json()["variants"][0].take();
     let failures: Vec<_> = variant["trials"].as_array().unwrap().iter().map(|it| it["failure"].as_str()).collect();
     assert_eq!(

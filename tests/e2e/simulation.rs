@@ -142,8 +142,10 @@ fn a_night_gets_through_each_kind_of_fault() {
     assert!(world.steps("sim_p-hello").contains(&"accept failed".into()));
     assert_eq!((&world.show("sim_p-hello")["status"], world.simulated_pulls().len()), (&json!("waiting"), 1));
 
-    world.write("home/s.toml", fault("gitub", "refuse", ""));
-    has(world.call(&["submit", "hello.md", "--simulate"]).exits(2).err, "fault 1: `at` must be");
+    for misspelt in ["gitub", "PARTNER_ULR"] {
+        world.write("home/s.toml", fault(misspelt, "refuse", ""));
+        has(world.call(&["submit", "hello.md", "--simulate"]).exits(2).err, "fault 1: `at` must be");
+    }
 }
 
 #[test]
@@ -216,6 +218,19 @@ async fn a_rehearsal_holds_no_real_work_up_and_knows_no_real_key() {
     lacks(&results(&provider, "")[0], "eno-laer");
     has(world.ok("status").out, "project:SIM_card");
     has(world.call(&["pause", "--simulate"]).exits(2).err, "real work");
+}
+
+#[test]
+fn real_work_says_that_it_waits_while_its_project_is_simulated() {
+    let (world, graph) = (World::new(), "look = { kind = 'command', run = 'true' }");
+    world.project(graph, "");
+    world.ok("submit hello.md");
+    let wait = |settings| {
+        world.project(graph, settings);
+        let feature = world.show("p-hello");
+        (feature["takt"].is_string(), feature["waits_for"].to_string().contains("Its project is simulated"))
+    };
+    assert_eq!(["simulated = true", ""].map(wait), [(false, true), (true, false)]);
 }
 
 #[test]

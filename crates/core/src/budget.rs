@@ -7,6 +7,18 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+crate::words! {
+    /// What one line of costs stands for.
+    #[derive(PartialOrd, Ord, JsonSchema)]
+    By {
+        Client = "client",
+        Project = "project",
+        Feature = "feature",
+        Node = "node",
+        Step = "step",
+    }
+}
+
 /// Millionths of a US dollar.
 pub type Micros = u64;
 

@@ -4,26 +4,13 @@ use std::collections::HashMap;
 
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
-use nachtwerk_core::budget::dollars;
+use nachtwerk_core::budget::{By, dollars};
 use nachtwerk_core::text::{is_same_name, suggest};
-use nachtwerk_core::words;
 use nachtwerk_store::CostRow;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Factory, Result};
-
-words! {
-    /// What one line stands for.
-    #[derive(PartialOrd, Ord, JsonSchema)]
-    By {
-        Client = "client",
-        Project = "project",
-        Feature = "feature",
-        Node = "node",
-        Step = "step",
-    }
-}
 
 #[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Total {
@@ -138,7 +125,7 @@ impl Factory {
         let by = by.unwrap_or(if feature.is_some() { By::Node } else { By::Feature });
         let period = since.as_ref().map_or(Ok(0), |day| start_of(day, 0))?
             ..until.as_ref().map_or(Ok(i64::MAX), |day| start_of(day, 1))?;
-        let mut rows = self.store.costs(feature.as_deref(), by == By::Step, period).await?;
+        let mut rows = self.store.costs(feature.as_deref(), by, period).await?;
         rows.retain(|row| scope.as_ref().is_none_or(|only| is_same_name(&row.client, only)));
         let is_wanted = |row: &CostRow| client.is_none_or(|client| is_same_name(&row.client, client));
         if let Some(client) = client.filter(|_| !rows.is_empty() && !rows.iter().any(is_wanted)) {

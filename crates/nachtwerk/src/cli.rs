@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use jiff::Timestamp;
+use nachtwerk_core::budget::By;
 use nachtwerk_core::graph::Program;
 use nachtwerk_engine::Key;
 use nachtwerk_engine::config::{Dollars, Secret};
-use nachtwerk_engine::costs::By;
 
 /// A dark software factory: approved specs in, verified pull requests or clear questions out.
 #[derive(Parser)]

@@ -59,7 +59,13 @@ pub async fn execute(Cli { command, json, simulate, real_model, scenario }: Cli)
             "--real-model and --scenario are for what runs steps: `run --simulate`, `daemon --simulate`, `eval`".into(),
         ));
     }
-    SWITCHES.get_or_init(|| Switches { all: simulate, real_model, scenario, host: simulate::host });
+    SWITCHES.get_or_init(|| Switches {
+        all: simulate,
+        real_model,
+        scenario,
+        host: simulate::host,
+        ..Switches::default()
+    });
     let out = Printer { json };
     match command {
         Command::Demo { dir, agent, serve } => return demo::play(dir, agent, serve, out).await,

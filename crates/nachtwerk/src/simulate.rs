@@ -33,7 +33,10 @@ pub fn host(config: &Config) -> Result<String> {
 fn serve(config: &Config, address: SocketAddr, secret: String) -> Result<(String, Arc<Hub>)> {
     let read = |file: std::path::PathBuf| {
         let scenario: Scenario = config::read(&file)?;
-        scenario.check().map(|()| scenario).map_err(|why| Error::Input(format!("{}: {why}", file.display())))
+        scenario
+            .check(&config.counterparts())
+            .map(|()| scenario)
+            .map_err(|why| Error::Input(format!("{}: {why}", file.display())))
     };
     let scenario = config.scenario().map(read).transpose()?.unwrap_or_default();
     let started =
@@ -111,6 +114,7 @@ pub async fn eval(cli::Eval { suite, k, threshold }: cli::Eval, mut config: Conf
     let switches = &mut config.switches;
     switches.real_model |= !switches.all;
     (switches.all, switches.scenario) = (true, switches.scenario.take().or(suite.scenario.clone()));
+    switches.counterparts = suite.counterparts()?;
     config.simulation.url = None;
     let (k, threshold) =
         (k.or(suite.k).map_or(TRIALS, |k| k.get().into()), threshold.or(suite.threshold).unwrap_or(0.0));

@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use nachtwerk_core::budget::{Amount, Micros, Usage};
+use nachtwerk_core::budget::{Amount, By, Micros, Usage};
 use sqlx::Row;
 use sqlx::any::AnyRow;
 
@@ -62,7 +62,7 @@ pub struct Balance {
     pub used: Vec<Amount>,
 }
 
-/// The calls of one node of one feature to one model.
+/// Calls of one project. `feature`, `node` and `model` are empty unless rows are told apart by them.
 #[derive(Debug)]
 pub struct CostRow {
     pub client: String,
@@ -193,18 +193,23 @@ impl Store {
     }
 
     /// For one feature, or for all.
-    pub async fn costs(&self, feature: Option<&str>, by_step: bool, period: Range<i64>) -> Result<Vec<CostRow>> {
+    pub async fn costs(&self, feature: Option<&str>, by: By, period: Range<i64>) -> Result<Vec<CostRow>> {
         let condition = if feature.is_some() { "feature = $1" } else { "$1 = ''" };
         let same = ["input", "output", "cache_read", "cache_write", "cost"].map(|column| (column, column));
         let reserved = [("reserved", "CASE WHEN reserved_in IS NOT NULL THEN counted_cost END")];
         let sums = sums(&[&same[..], &reserved].concat());
-        let keys = "client, project, feature, node, model, subscription, simulated";
+        let keys = "client, project, subscription, simulated";
+        let (columns, groups) = match by {
+            By::Client | By::Project => ("'' AS feature, '' AS node, '' AS model", ""),
+            By::Feature => ("feature, '' AS node, '' AS model", ", feature"),
+            By::Node => ("feature, node, model", ", feature, node, model"),
+            By::Step => ("feature, node, model", ", feature, node, model, step"),
+        };
         let Range { start, end } = period;
-        let step = if by_step { ", step" } else { "" };
         let query = self.sql(&format!(
-            "SELECT {keys}, MIN(step) AS step, COUNT(*) - COUNT(reserved_in) AS calls, COUNT(cost) AS priced, {sums}
+            "SELECT {keys}, {columns}, MIN(step) AS step, COUNT(*) - COUNT(reserved_in) AS calls, COUNT(cost) AS priced, {sums}
              FROM ledger WHERE {condition} AND at >= {start} AND at < {end}
-             GROUP BY {keys}{step} ORDER BY client, project, feature, MIN(id)"
+             GROUP BY {keys}{groups} ORDER BY client, project, feature, MIN(id)"
         ));
         let read = |row: &AnyRow| {
             Ok(CostRow {

@@ -37,6 +37,7 @@ pub(crate) use fitness::role_of;
 pub use models::Provider;
 pub use project::Project;
 pub(crate) use settings::Settings;
+pub(crate) use simulation::counterparts_in;
 pub use simulation::{Simulation, Switches};
 pub use triggers::On;
 pub use values::{Dollars, Pattern, Secret, Size, Time};

@@ -37,6 +37,8 @@ pub struct Switches {
     pub all: bool,
     pub real_model: bool,
     pub scenario: Option<PathBuf>,
+    /// Those of a suite's project, which need not be one of the factory's.
+    pub counterparts: Vec<String>,
     /// Starts this process's simulators unless they run, and returns their address.
     pub host: fn(&Config) -> Result<String>,
 }
@@ -44,7 +46,7 @@ pub struct Switches {
 impl Default for Switches {
     fn default() -> Self {
         let host = |_: &Config| Err(Error::Input("this program has no simulators; set `simulation.url`".into()));
-        Self { all: false, real_model: false, scenario: None, host }
+        Self { all: false, real_model: false, scenario: None, counterparts: Vec::new(), host }
     }
 }
 
@@ -57,6 +59,11 @@ pub struct Original {
 
 fn private_folder(folder: &Path) -> Result<()> {
     Ok(fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).at(folder)?)
+}
+
+/// The variables under `[counterparts]`, even if the rest of the project has a mistake.
+pub(crate) fn counterparts_in(project: &toml::Table) -> Vec<String> {
+    project.get("counterparts").and_then(toml::Value::as_table).into_iter().flat_map(|it| it.keys().cloned()).collect()
 }
 
 impl Config {
@@ -72,6 +79,12 @@ impl Config {
     pub fn scenario(&self) -> Option<PathBuf> {
         let own = self.simulation.scenario.as_ref().map(|file| super::resolve(&self.home.config, file));
         self.switches.scenario.clone().or(own)
+    }
+
+    /// All that a scenario can name.
+    pub fn counterparts(&self) -> Vec<String> {
+        let projects = self.project_names().into_iter().flat_map(|name| super::read(&self.home.project_file(&name)));
+        projects.flat_map(|project| counterparts_in(&project)).chain(self.switches.counterparts.clone()).collect()
     }
 
     pub fn simulators(&self) -> Result<String> {

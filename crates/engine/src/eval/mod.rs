@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
+use nachtwerk_core::budget::By;
 use nachtwerk_core::odds::{Odds, pass_all};
 use nachtwerk_core::run::{Event, Status};
 use nachtwerk_store::Filter;
@@ -91,6 +92,10 @@ impl Suite {
         Err(Error::Input(format!("{}: {why}", path.display())))
     }
 
+    pub fn counterparts(&self) -> Result<Vec<String>> {
+        Ok(self.variants.values().chain([&config::read(&self.project)?]).flat_map(config::counterparts_in).collect())
+    }
+
     /// For each variant, an order for each case. Nothing is spent unless all can be made.
     async fn orders(&self, config: &Config) -> Result<Vec<(String, Vec<Order>)>> {
         let own: toml::Table = config::read(&self.project)?;
@@ -161,7 +166,7 @@ impl Factory {
             let mut calls = Vec::new();
             for trial in &trials {
                 for id in self.parts_of(&trial.feature).await?.iter().map(|part| &part.id).chain([&trial.feature]) {
-                    calls.extend(self.store.costs(Some(id), false, 0..i64::MAX).await?);
+                    calls.extend(self.store.costs(Some(id), By::Project, 0..i64::MAX).await?);
                 }
             }
             let passed = |trials: &[Trial]| trials.iter().filter(|trial| trial.failure.is_none()).count() as u32;

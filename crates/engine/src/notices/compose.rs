@@ -7,6 +7,7 @@ use std::sync::Arc;
 use nachtwerk_connectors::channel::Message;
 use nachtwerk_connectors::github::MAX_BODY;
 use nachtwerk_core::artifact::Spec;
+use nachtwerk_core::budget::By;
 use nachtwerk_core::guard::Guard;
 use nachtwerk_core::run::{Effect, Event, Problem, Question, Run, Status};
 use nachtwerk_core::text::{clip, fenced, line};
@@ -252,7 +253,7 @@ impl Factory {
         });
         message.data.extend(data.as_object().cloned().unwrap_or_default());
         let cost = total(
-            self.store.costs(Some(&feature.id), false, 0..i64::MAX).await?.iter().filter(|row| !row.subscription),
+            self.store.costs(Some(&feature.id), By::Project, 0..i64::MAX).await?.iter().filter(|row| !row.subscription),
         );
         Ok(audience.tell(&message, &if cost.calls > 0 { format!("Cost so far: {cost}") } else { String::new() }))
     }

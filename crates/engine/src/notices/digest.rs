@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use nachtwerk_connectors::channel::Message;
+use nachtwerk_core::budget::By;
 use nachtwerk_core::run::Status;
 use nachtwerk_core::text::{SIMULATED, line, unmarked};
 use nachtwerk_store::{CostRow, Filter};
@@ -33,7 +34,8 @@ impl Factory {
         features.retain(|it| it.queue.is_empty() && (it.updated_at >= since || !it.status.has_ended()));
         let moved: HashSet<_> =
             features.iter().filter(|it| it.updated_at >= since && !it.held).map(|it| it.project.clone()).collect();
-        let (summaries, costs) = (self.summaries(features).await?, self.store.costs(None, false, since..now).await?);
+        let (summaries, costs) =
+            (self.summaries(features).await?, self.store.costs(None, By::Project, since..now).await?);
         // Real money is real news, also if only a rehearsal has spent it.
         for row in
             costs.iter().filter(|row| !row.simulated && row.project.starts_with(SIMULATED) && !self.only_simulates())

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use nachtwerk_core::budget::dollars;
+use nachtwerk_core::budget::{By, dollars};
 use nachtwerk_core::run::Status;
 use nachtwerk_store::{DAY, Dimension, Measure};
 use schemars::JsonSchema;
@@ -90,8 +90,10 @@ impl Operator {
         let (store, now) = (&self.factory.store, self.factory.store.now().await?);
         let noon =
             night_and_month(timestamp(now)).map_err(|error| Error::Input(error.to_string()))?[0][0].as_millisecond();
-        let (mut earlier, mut spent) =
-            (store.costs(None, false, noon - DAY..noon).await?, store.costs(None, false, noon..i64::MAX).await?);
+        let (mut earlier, mut spent) = (
+            store.costs(None, By::Project, noon - DAY..noon).await?,
+            store.costs(None, By::Project, noon..i64::MAX).await?,
+        );
         [&mut earlier, &mut spent]
             .into_iter()
             .for_each(|rows| rows.retain(|row| self.covers(&row.client) && !row.subscription));

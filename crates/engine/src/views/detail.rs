@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 use jiff::Timestamp;
 use nachtwerk_agents::Decision;
 use nachtwerk_core::artifact::{Spec, Type};
+use nachtwerk_core::budget::By;
 use nachtwerk_core::run::{Answer, Question, StepEnd};
 use nachtwerk_core::text::suggest;
 use nachtwerk_store::{Audited, Feature, Memo, Step};
@@ -126,7 +127,7 @@ impl Factory {
         let spec = self.load::<Spec>(feature.spec.as_ref()).await?;
         let acceptance = self.acceptance(&feature, spec.as_ref(), &steps).await?;
         let escalations = self.store.escalations(&feature.run).await?.into_iter();
-        let costs = self.store.costs(Some(id), false, 0..i64::MAX).await?;
+        let costs = self.store.costs(Some(id), By::Project, 0..i64::MAX).await?;
         let private = self.privacy(&steps).await?;
         let views = steps.iter().zip(private).map(|(step, private)| step_view(step, private)).collect();
         Ok(Detail {

@@ -135,6 +135,10 @@ impl Factory {
         let Some((project, takt)) = self.project(name).ok().and_then(|it| it.takt().ok().map(|takt| (it, takt))) else {
             return Ok(Vec::new());
         };
+        if project.name != name && !self.only_simulates() {
+            let why = "Its project is simulated; take `simulated` out of the project's file to have it built.";
+            return Ok(held.iter().map(|it| (it.id.clone(), (None, Some(why.to_owned())))).collect());
+        }
         let (now, scan) = (timestamp(self.store.now().await?), self.last_scan(name).await?);
         let features = match held.iter().all(|it| queue::stands_alone(it, &takt, now)) {
             true => self

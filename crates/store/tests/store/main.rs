@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nachtwerk_core::Digest;
 use nachtwerk_core::artifact::Blob;
-use nachtwerk_core::budget::{Amount, Usage};
+use nachtwerk_core::budget::{Amount, By, Usage};
 use nachtwerk_core::run::{Answer, Choice, Effect, Event, Finish, Source, Status, StepEnd, Task};
 use nachtwerk_store::{
     Booking, Call, Cap, Change, Claimant, Covers, Delivery, Error, Feature, Filter, Lease, NewRun, Notice, Pause,
@@ -42,6 +42,7 @@ on_both!(
     a_worker_that_lost_its_lease_changes_nothing,
     pauses_and_queues_keep_steps_back,
     the_ledger_tells_unknown_from_zero,
+    costs_are_told_apart_as_finely_as_asked,
     reservations_never_add_up_to_more_than_a_cap,
     a_reservation_outlives_its_worker,
     one_feature_asks_for_all_that_wait,
@@ -231,8 +232,27 @@ async fn the_ledger_tells_unknown_from_zero(store: Store) {
         let standing = store.book(&lease, &Booking { call, ..booking(20, &caps) }).await.unwrap();
         assert_eq!((standing.used, standing.reserved), (vec![money(used)], money(20.min(100 - used))));
     }
-    let [row] = &store.costs(None, false, 0..i64::MAX).await.unwrap()[..] else { panic!("one node, one model") };
+    let [row] = &store.costs(None, By::Node, 0..i64::MAX).await.unwrap()[..] else { panic!("one node, one model") };
     assert_eq!((row.calls, row.unpriced, row.cost, row.reserved, row.usage.input), (3, 2, 7, 10, 9_000_000_000));
+}
+
+async fn costs_are_told_apart_as_finely_as_asked(store: Store) {
+    for id in ["a", "b"] {
+        store.record(&[change(&feature(id), 1, vec![start("a")])], None).await.unwrap();
+        let lease = store.claim(by("", "w")).await.unwrap().unwrap();
+        for node in ["plan", "build"] {
+            let call = Some(Call { cost: Some(7), ..Call::default() });
+            store.book(&lease, &Booking { node, call, ..booking(0, &[]) }).await.unwrap();
+        }
+    }
+    for (by, lines) in [
+        (By::Project, &["  28"][..]),
+        (By::Feature, &["a  14", "b  14"]),
+        (By::Node, &["a plan 7", "a build 7", "b plan 7", "b build 7"]),
+    ] {
+        let rows = store.costs(None, by, 0..i64::MAX).await.unwrap();
+        assert_eq!(Vec::from_iter(rows.iter().map(|it| format!("{} {} {}", it.feature, it.node, it.cost))), lines);
+    }
 }
 
 async fn reservations_never_add_up_to_more_than_a_cap(store: Store) {

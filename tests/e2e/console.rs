@@ -65,5 +65,7 @@ async fn costs_are_for_any_period_and_no_cell_is_a_formula() {
         ["--until 2025-12-30", "--until 2026-01-02", "--since 2026-01-03", "--since 2025-01-01"].map(calls),
         [0, 1, 1, 2]
     );
+    world.sql("UPDATE ledger SET client = UPPER(client) WHERE at = 1767268800000").await;
+    assert_eq!(world.ok("cost --by client --json").json()["lines"][0]["calls"], 2);
     has(world.call(&["cost", "--since", "1.1.2026"]).exits(2).err, "2027-01-31");
 }

@@ -16,17 +16,29 @@ fn checking_a_result_out_neither_merges_it_nor_makes_it_the_base() {
     assert_eq!(world.git("git rev-parse nachtwerk/p-next^"), world.git("git rev-parse main"));
 
     has(world.ok("init repo").out, "base = \"main\"");
-    world.git("git branch -m main trunk; git checkout -q trunk");
+    world.git("git branch -m main trunk");
     has(world.ok("init repo --force").out, "base = \"trunk\"");
+}
+
+#[test]
+fn a_working_copys_base_is_never_guessed() {
+    let world = World::new();
+    world.project(COMMAND_BUILDER, "");
+    world.git("git branch -m main trunk; git branch other; git clone -q -b other . ../clone");
+    has(world.call(&["init", "repo"]).exits(2).err, "unclear which branch");
+    has(world.call(&["submit", "hello.md"]).exits(2).err, "name it as `base`");
+    has(world.call(&["init", "clone"]).err, "has no branch `trunk`");
 }
 
 #[test]
 fn each_slip_is_named_with_its_fix() {
     let world = World::new();
-    has(world.call(&["init", "nowhere"]).exits(2).err, "is not the top folder of a git repository");
+    has(world.call(&["init", "nowhere"]).exits(2).err, "there is no folder");
+    has(world.call(&["init", "home"]).exits(2).err, "is not the top folder of a git repository");
     for (slip, advice) in [
         ("chekcs = []", "did you mean `checks`?"),
         ("budget = 5", "expected a table"),
+        ("services = [{ name = 'a', run = 'a', port = 70000 }]", "a whole number up to 65535"),
         ("budget.max_cost = '$5'", "expected a number"),
     ] {
         world.project(COMMAND_BUILDER, slip);

@@ -142,10 +142,12 @@ fn a_night_gets_through_each_kind_of_fault() {
     assert!(world.steps("sim_p-hello").contains(&"accept failed".into()));
     assert_eq!((&world.show("sim_p-hello")["status"], world.simulated_pulls().len()), (&json!("waiting"), 1));
 
-    for misspelt in ["gitub", "PARTNER_ULR"] {
-        world.write("home/s.toml", fault(misspelt, "refuse", ""));
+    for unreached in ["gitub", "git", "PARTNER_URL"] {
+        world.write("home/s.toml", fault(unreached, "refuse", ""));
         has(world.call(&["submit", "hello.md", "--simulate"]).exits(2).err, "fault 1: `at` must be");
     }
+    world.write("home/projects/broken.toml", format!("{PARTNER}= ="));
+    world.ok("submit hello.md -p p --simulate");
 }
 
 #[test]
@@ -231,6 +233,8 @@ fn real_work_says_that_it_waits_while_its_project_is_simulated() {
         (feature["takt"].is_string(), feature["waits_for"].to_string().contains("Its project is simulated"))
     };
     assert_eq!(["simulated = true", ""].map(wait), [(false, true), (true, false)]);
+    let rehearsals_view = &world.ok("status --simulate --json").json()["features"][0];
+    assert_eq!([&rehearsals_view["id"], &rehearsals_view["takt"]], [&json!("p-hello"), &Value::Null]);
 }
 
 #[test]

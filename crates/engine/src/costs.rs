@@ -155,10 +155,11 @@ impl Factory {
                 subscription: row.subscription,
                 simulated: row.simulated,
             };
-            let place = *places.entry(whose.clone()).or_insert_with(|| {
-                lines.push((whose, Vec::new()));
-                lines.len() - 1
-            });
+            let place =
+                *places.entry(Whose { client: row.client.to_lowercase(), ..whose.clone() }).or_insert_with(|| {
+                    lines.push((whose, Vec::new()));
+                    lines.len() - 1
+                });
             lines[place].1.push(row);
         }
         let real = |subscription| total(rows.iter().filter(|row| !row.simulated && row.subscription == subscription));

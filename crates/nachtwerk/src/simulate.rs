@@ -26,17 +26,16 @@ static OWN: Mutex<Option<(String, Arc<Hub>)>> = Mutex::new(None);
 
 pub fn host(config: &Config) -> Result<String> {
     let mut own = OWN.lock().expect("no holder panics");
-    let running = own.take().map_or_else(|| serve(config, ([127, 0, 0, 1], 0).into(), random_hex(16)), Ok)?;
+    let running = own.take().map_or_else(|| serve(config, ([127, 0, 0, 1], 0).into(), random_hex(16), false), Ok)?;
     Ok(own.insert(running).0.clone())
 }
 
-fn serve(config: &Config, address: SocketAddr, secret: String) -> Result<(String, Arc<Hub>)> {
+/// Only shared simulators are reached for git; a process reads its own copies from the disk.
+fn serve(config: &Config, address: SocketAddr, secret: String, is_shared: bool) -> Result<(String, Arc<Hub>)> {
     let read = |file: std::path::PathBuf| {
         let scenario: Scenario = config::read(&file)?;
-        scenario
-            .check(&config.counterparts())
-            .map(|()| scenario)
-            .map_err(|why| Error::Input(format!("{}: {why}", file.display())))
+        let exists = |at: &str| if at == "git" { is_shared } else { config.may_have_counterpart(at) };
+        scenario.check(exists).map(|()| scenario).map_err(|why| Error::Input(format!("{}: {why}", file.display())))
     };
     let scenario = config.scenario().map(read).transpose()?.unwrap_or_default();
     let started =
@@ -67,7 +66,7 @@ async fn copy_all() -> Result<()> {
 pub async fn command(command: cli::Sim, config: Config, out: Printer) -> Result<()> {
     match command {
         cli::Sim::Start { listen } => {
-            let (url, hub) = serve(&config, listen, lasting_secret(&config)?)?;
+            let (url, hub) = serve(&config, listen, lasting_secret(&config)?, true)?;
             *OWN.lock().expect("no holder panics") = Some((url.clone(), hub));
             copy_all().await?;
             out.print(&json!({ "url": url }), || {

@@ -43,6 +43,10 @@ pub enum Error {
     NoLfs,
     #[error("{repository} has no {what}; name an existing base branch, with at least one commit")]
     NoBase { repository: String, what: String },
+    #[error(
+        "it is unclear which branch of the working copy {0} to start from; name it as `base`, or with `init --base`"
+    )]
+    NoTrunk(String),
     #[error("the base branch has no folder `{}`; correct `folder`", .0.display())]
     NoFolder(PathBuf),
     #[error(

@@ -41,12 +41,15 @@ pub async fn init(config: &Config, adoption: Adoption) -> Result<Adopted> {
     let folder: PathBuf = folder.components().filter(|part| part.as_os_str() != ".").collect();
     let mut project = Project { repository, base, location: std::env::current_dir().at(".")?, ..Project::default() };
     if project.remote().is_missing() {
-        return Err(Error::Input(format!(
-            "{} is not the top folder of a git repository; name that, and a project inside it with --folder",
-            project.remote().url
-        )));
+        let path = project.remote().url;
+        return Err(Error::Input(match Path::new(&path).exists() {
+            true => format!(
+                "{path} is not the top folder of a git repository; name that, and a project inside it with --folder"
+            ),
+            false => format!("there is no folder {path}; check the path"),
+        }));
     }
-    project.base = project.base.clone().or_else(|| project.remote().trunk());
+    project.settle_base().map_err(|why| Error::Input(why.to_string()))?;
     let remote = project.remote();
     let last = folder.file_name().or(Path::new(&remote.url).file_name()).unwrap_or_default().to_string_lossy();
     let name = slug(name.as_deref().unwrap_or(last.rsplit(':').next().unwrap_or_default().trim_end_matches(".git")));

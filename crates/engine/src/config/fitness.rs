@@ -39,6 +39,14 @@ impl Project {
         }
     }
 
+    /// Without it, looking at a result in a working copy would make that the base, and so count as its merge.
+    pub(crate) fn settle_base(&mut self) -> nachtwerk_workspace::Result<()> {
+        if self.base.is_none() {
+            self.base = self.remote().trunk(&crate::order::branch(""))?;
+        }
+        Ok(())
+    }
+
     /// Work for one repository must not end up in another, nor a rehearsal in a real one.
     pub(crate) fn is_that_of(&self, feature: &Feature) -> bool {
         self.owns()(feature)
@@ -115,7 +123,7 @@ impl Project {
         };
         match config.clients.keys().filter(is_near).find(is_nobodys) {
             Some(name) if !config.clients.keys().any(|name| is_same_name(name, client)) => Err(Error::Input(format!(
-                "`[clients]` caps `{name}`, which is no project's client; did you mean `{client}`?"
+                "`[clients]` caps `{name}`, which is no project's client; did you mean `{client}`? If not, remove that cap"
             ))),
             _ => Ok(()),
         }

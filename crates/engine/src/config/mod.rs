@@ -178,6 +178,8 @@ fn plain(message: &str) -> String {
         Some((found, wanted)) if wanted.starts_with("a nonzero ") => {
             format!("{found}, expected a whole number above 0")
         }
+        Some((found, "u16")) => format!("{found}, expected a whole number up to 65535"),
+        Some((found, "u32" | "u64" | "usize")) => format!("{found}, expected a whole number"),
         Some((found, "f64")) => format!("{found}, expected a number"),
         _ => message
             .replace("invalid socket address syntax", "write an address with its port, such as \"127.0.0.1:7878\""),

@@ -52,7 +52,7 @@ pub struct Project {
     pub location: PathBuf,
     /// A path, or any address that git understands. Only this key is required.
     pub repository: String,
-    /// The branch to start from. Default: the repository's default one; of a working copy its origin's, `main` or `master`.
+    /// The branch to start from. Default: the repository's default one; of a working copy its origin's, `main`, `master` or its only one.
     pub base: Option<String>,
     /// Where the project lies in a monorepo.
     pub folder: PathBuf,
@@ -230,7 +230,9 @@ impl Project {
         if project.repository.trim().is_empty() {
             return wrong("there is no repository; add `repository = \"<path or address>\"`");
         }
-        project.base = project.base.clone().or_else(|| project.remote().trunk());
+        if let Err(why) = project.settle_base() {
+            return wrong(&why.to_string());
+        }
         let patterns = globs(project.specs.iter().map(String::as_str));
         if let Err(why) = project.commands().and(patterns).and(project.check_surroundings()) {
             return wrong(&why);

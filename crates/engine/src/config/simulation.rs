@@ -81,10 +81,11 @@ impl Config {
         self.switches.scenario.clone().or(own)
     }
 
-    /// All that a scenario can name.
-    pub fn counterparts(&self) -> Vec<String> {
-        let projects = self.project_names().into_iter().flat_map(|name| super::read(&self.home.project_file(&name)));
-        projects.flat_map(|project| counterparts_in(&project)).chain(self.switches.counterparts.clone()).collect()
+    /// A project's file that cannot be read may have it, and must not stop the others.
+    pub fn may_have_counterpart(&self, variable: &str) -> bool {
+        let has = |all: &[String]| all.iter().any(|it| it == variable);
+        let mut projects = self.project_names().into_iter().map(|name| super::read(&self.home.project_file(&name)));
+        has(&self.switches.counterparts) || projects.any(|it| it.ok().is_none_or(|it| has(&counterparts_in(&it))))
     }
 
     pub fn simulators(&self) -> Result<String> {

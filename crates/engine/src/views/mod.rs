@@ -93,6 +93,7 @@ impl Summary {
 
 type Wait = (Option<Timestamp>, Option<String>);
 const DUE: &str = "It is due, and starts on a daemon's next beat.";
+const ONLY_SIMULATED: &str = "Its project is simulated; take `simulated` out of the project's file to have it built.";
 
 pub(crate) fn timestamp(millis: i64) -> Timestamp {
     Timestamp::from_millisecond(millis).unwrap_or_default()
@@ -135,9 +136,10 @@ impl Factory {
         let Some((project, takt)) = self.project(name).ok().and_then(|it| it.takt().ok().map(|takt| (it, takt))) else {
             return Ok(Vec::new());
         };
-        if project.name != name && !self.only_simulates() {
-            let why = "Its project is simulated; take `simulated` out of the project's file to have it built.";
-            return Ok(held.iter().map(|it| (it.id.clone(), (None, Some(why.to_owned())))).collect());
+        if project.name != name {
+            // With `--simulate` every project is, whatever its file says.
+            let why = Some(ONLY_SIMULATED.to_owned()).filter(|_| !self.only_simulates());
+            return Ok(held.iter().map(|it| (it.id.clone(), (None, why.clone()))).collect());
         }
         let (now, scan) = (timestamp(self.store.now().await?), self.last_scan(name).await?);
         let features = match held.iter().all(|it| queue::stands_alone(it, &takt, now)) {

@@ -83,12 +83,13 @@ impl Kind {
 }
 
 impl Scenario {
-    /// A fault that silently never happened would pass for one that was survived.
-    pub fn check(&self, counterparts: &[String]) -> Result<(), String> {
+    /// A fault that silently never happened would pass for one that was survived. `exists` says whether requests can
+    /// come to `git`, or to a counterpart.
+    pub fn check(&self, exists: impl Fn(&str) -> bool) -> Result<(), String> {
         for (Fault { at, does, chance, text, set, status, .. }, number) in self.faults.iter().zip(1..) {
             let why = match (at.as_str(), does) {
-                _ if !["model", "github", "git", "notices"].contains(&at.as_str()) && !counterparts.contains(at) => {
-                    "`at` must be `model`, `github`, `git`, `notices` or a variable under a project's `[counterparts]`"
+                _ if !["model", "github", "notices"].contains(&at.as_str()) && !exists(at) => {
+                    "`at` must be `model`, `github`, `notices`, a variable under a project's `[counterparts]`, or with `sim start` also `git`"
                 }
                 _ if chance.is_some_and(|chance| !(0.0..=1.0).contains(&chance)) => "`chance` must be from 0 to 1",
                 _ if status.is_some_and(|status| !(200..600).contains(&status)) => "`status` must be from 200 to 599",

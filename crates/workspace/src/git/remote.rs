@@ -40,16 +40,26 @@ impl Remote {
     }
 
     /// For a working copy, whose HEAD is only what its owner has checked out: the branch that its origin has as the
-    /// default, or else `main` or `master`.
-    pub fn trunk(&self) -> Option<String> {
-        let copy = self.is_local().then(|| Repository::open(&self.url).ok())?.filter(|it| !it.is_bare())?;
+    /// default, or else `main`, `master` or the only one that does not start with `ours`.
+    pub fn trunk(&self, ours: &str) -> Result<Option<String>> {
+        let (path, unclear) = (Path::new(self.url.trim_start_matches("file://")), || Error::NoTrunk(self.url.clone()));
+        let copy = match path.is_absolute().then(|| Repository::open(path)) {
+            Some(Ok(copy)) if !copy.is_bare() => copy,
+            // Such as another user's, which git may still be allowed to read.
+            Some(Err(_)) if path.join(".git").exists() => return Err(unclear()),
+            _ => return Ok(None),
+        };
         let default = copy.find_reference("refs/remotes/origin/HEAD").and_then(|it| it.resolve()).ok();
-        let default = default.as_ref().and_then(|it| it.name().ok()?.strip_prefix("refs/remotes/origin/"));
-        default
-            .into_iter()
-            .chain(["main", "master"])
-            .find(|name| copy.find_branch(name, BranchType::Local).is_ok())
-            .map(str::to_owned)
+        if let Some(name) = default.as_ref().and_then(|it| it.name().ok()?.strip_prefix("refs/remotes/origin/")) {
+            return Ok(Some(name.to_owned()));
+        }
+        let branches = copy.branches(Some(BranchType::Local))?.flatten();
+        let names = branches.filter_map(|(branch, _)| Some(branch.name().ok()?.to_owned()));
+        let mut names: Vec<_> = names.filter(|name| !name.starts_with(ours)).collect();
+        match ["main", "master"].into_iter().find(|usual| names.iter().any(|name| name == usual)) {
+            None if names.len() > 1 => Err(unclear()),
+            usual => Ok(usual.map(str::to_owned).or(names.pop())),
+        }
     }
 
     /// A path with no repository at it.
